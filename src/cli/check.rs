@@ -1,0 +1,10 @@
+//! The `check` subcommand.
+
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> Result<()> {
+    Err(Error::input("`check` is not built yet"))
+}

@@ -1,0 +1,10 @@
+//! The `devices` subcommand.
+
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> Result<()> {
+    Err(Error::input("`devices` is not built yet"))
+}

@@ -1,0 +1,10 @@
+//! The `export` subcommand.
+
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> Result<()> {
+    Err(Error::input("`export` is not built yet"))
+}

@@ -1,0 +1,10 @@
+//! The `train` subcommand.
+
+use crate::error::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> Result<()> {
+    Err(Error::input("`train` is not built yet"))
+}

@@ -1,0 +1,132 @@
+//! What the training loop and validation ask of a backend. The GPU and the CPU each implement it.
+
+use std::sync::Arc;
+
+use super::batch::{Batch, Images, Logits};
+use super::weights::Weights;
+use crate::error::Result;
+
+/// The loss's settings, with gains already scaled for the image size, class count and level count.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LossSettings {
+    pub box_gain: f32,
+    pub obj_gain: f32,
+    pub cls_gain: f32,
+    /// The weight of each level's objectness.
+    pub balance: Vec<f32>,
+    pub obj_pw: f32,
+    pub cls_pw: f32,
+    pub anchor_t: f32,
+    pub fl_gamma: f32,
+    pub label_smoothing: f32,
+}
+
+/// Box, objectness and class loss of one batch, with their gains.
+pub type Losses = [f32; 3];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Optimizer {
+    #[serde(rename = "SGD")]
+    Sgd,
+    Adam,
+    AdamW,
+}
+
+/// The processes that train one model together.
+pub trait Collective: Send + Sync {
+    /// Replaces `values` with their sum over all ranks. Every rank gets the same bits.
+    fn sum(&self, values: &mut [f32]) -> Result<()>;
+}
+
+#[derive(Clone)]
+pub struct EngineSettings {
+    pub loss: LossSettings,
+    pub optimizer: Optimizer,
+    /// Layers whose parameters get no gradient and no update. Their BatchNorm statistics still move.
+    pub frozen: Vec<usize>,
+    /// The other ranks. An update first sums the gradients over them.
+    pub ranks: Option<Arc<dyn Collective>>,
+    /// Share BatchNorm statistics and the loss's image and match counts among the ranks, so that they compute what
+    /// one rank would on the joined batch. The ranks' losses then sum to that batch's.
+    pub sync_bn: bool,
+}
+
+/// The numbers of one optimiser step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Update {
+    /// For biases, convolution weights and BatchNorm weights.
+    pub lr: [f32; 3],
+    /// SGD's momentum, or Adam's first beta.
+    pub momentum: f32,
+    /// For convolution weights only.
+    pub weight_decay: f32,
+    pub clip_norm: f32,
+    pub ema_decay: f32,
+}
+
+/// All that a backend holds between batches. Any backend continues from any other's.
+#[derive(Clone, Debug, PartialEq)]
+pub struct State {
+    pub model: Weights,
+    pub ema: Weights,
+    /// SGD's momentum buffer or Adam's first moment. Here and below, a missing parameter means zeros.
+    pub first_moment: Weights,
+    /// Adam's second moment.
+    pub second_moment: Weights,
+    /// This rank's gradients, summed since the last update, without the loss scale.
+    pub gradients: Weights,
+    /// Updates that were not skipped.
+    pub steps: u64,
+    /// Only mixed precision uses these two.
+    pub loss_scale: f32,
+    pub clean_steps: u32,
+}
+
+impl State {
+    /// The state before the first batch.
+    pub fn fresh(model: Weights) -> Self {
+        Self {
+            ema: model.clone(),
+            model,
+            first_moment: Weights::new(),
+            second_moment: Weights::new(),
+            gradients: Weights::new(),
+            steps: 0,
+            loss_scale: 65536.0,
+            clean_steps: 0,
+        }
+    }
+}
+
+/// A model in training. Work may be queued, so an error can surface at a later call.
+pub trait Engine {
+    /// Runs forward, and backward on the summed losses times the image count, adding to the gradients.
+    fn accumulate(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Clips, steps the optimiser, clears the gradients and moves the EMA. Non-finite gradients skip the optimiser.
+    fn update(&mut self, update: &Update) -> Result<()>;
+
+    fn clear_gradients(&mut self) -> Result<()>;
+
+    /// Hands over the losses of finished batches, each once and in order. With `wait` that is all batches so far;
+    /// without, the call does not stall the device and the newest may come later.
+    fn take_losses(&mut self, wait: bool) -> Result<Vec<Losses>>;
+
+    /// A device read.
+    fn state(&mut self) -> Result<State>;
+
+    /// Starts over from `state`, keeping buffers and compiled kernels.
+    fn restore(&mut self, state: &State, settings: &EngineSettings) -> Result<()>;
+
+    /// Bytes reserved on the GPU, if there is one.
+    fn memory(&self) -> Option<u64>;
+}
+
+/// A model that only infers, with BatchNorm fused.
+pub trait Forward: Send + Sync {
+    /// Returns `[image][level]`.
+    fn forward(&self, images: &Images) -> Result<Vec<Vec<Logits>>>;
+
+    /// True on a GPU: call with whole batches. False on the CPU: a call uses one thread, so call from many.
+    fn wants_batches(&self) -> bool;
+}

@@ -1,0 +1,10 @@
+//! Plain values and traits that the modules of one layer exchange.
+
+pub mod batch;
+pub mod engine;
+pub mod folders;
+pub mod graph;
+pub mod results;
+pub mod spec;
+pub mod text;
+pub mod weights;

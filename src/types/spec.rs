@@ -1,0 +1,1 @@
+//! A model description, as its YAML file gives it.

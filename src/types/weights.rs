@@ -1,0 +1,27 @@
+//! Tensors in host memory, under YOLOv5's names and in its layouts.
+
+use std::collections::BTreeMap;
+
+/// A row-major tensor in host memory.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostTensor {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+impl HostTensor {
+    pub fn new(shape: impl Into<Vec<usize>>, values: Vec<f32>) -> Self {
+        let shape = shape.into();
+        assert_eq!(shape.iter().product::<usize>(), values.len(), "values do not fill the shape {shape:?}");
+        Self { shape, values }
+    }
+
+    pub fn filled(shape: impl Into<Vec<usize>>, value: f32) -> Self {
+        let shape = shape.into();
+        Self { values: vec![value; shape.iter().product()], shape }
+    }
+}
+
+/// A state dict: `model.0.conv.weight` is `[out, in, ky, kx]`, `model.24.anchors` is `[level, anchor, 2]` in cells,
+/// and `num_batches_tracked` is a scalar that nothing reads.
+pub type Weights = BTreeMap<String, HostTensor>;
