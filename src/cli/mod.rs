@@ -1,60 +1,83 @@
 //! Flags, exit codes and the choice of reporters.
 
-mod train;
-mod val;
-mod detect;
-mod export;
-mod convert;
+mod bench;
 mod check;
-mod download;
+mod completions;
+mod convert;
+mod detect;
 mod devices;
 mod doctor;
-mod bench;
-mod completions;
+mod download;
+mod export;
+mod output;
+mod train;
+mod val;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::error::Result;
+
 #[derive(Parser)]
-#[command(version, about)]
+#[command(name = "yolotrain", version, about, args_conflicts_with_subcommands = true, args_override_self = true)]
+#[command(after_help = "Without a subcommand it trains. Without any argument it trains a small demonstration.")]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: Option<Command>,
+    #[command(flatten)]
+    train: train::Args,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    Train(train::Args),
+    /// Train a detector (the default)
+    Train(Box<train::Args>),
+    /// Measure a model's accuracy on a dataset
     Val(val::Args),
+    /// Find objects in pictures and videos
     Detect(detect::Args),
+    /// Write a model as ONNX or safetensors
     Export(export::Args),
+    /// Turn a YOLOv5 .pt file into a .mpk file
     Convert(convert::Args),
+    /// Look for problems in a dataset
     Check(check::Args),
+    /// Fetch release weights or a dataset
     Download(download::Args),
+    /// List the GPUs, or choose one
     Devices(devices::Args),
+    /// Check that the GPU computes the right numbers
     Doctor(doctor::Args),
+    /// Time the training step, the loader and CPU inference
     Bench(bench::Args),
+    /// Print a completion script for a shell
     Completions(completions::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Train(args) => train::run(*args),
+            Self::Val(args) => val::run(args),
+            Self::Detect(args) => detect::run(args),
+            Self::Export(args) => export::run(args),
+            Self::Convert(args) => convert::run(args),
+            Self::Check(args) => check::run(args),
+            Self::Download(args) => download::run(args),
+            Self::Devices(args) => devices::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Completions(args) => completions::run(args),
+        }
+    }
 }
 
 /// Runs the program with the arguments of this process.
 pub fn main() -> ExitCode {
+    let cli = Cli::parse();
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-    let result = match Cli::parse().command {
-        Command::Train(args) => train::run(args),
-        Command::Val(args) => val::run(args),
-        Command::Detect(args) => detect::run(args),
-        Command::Export(args) => export::run(args),
-        Command::Convert(args) => convert::run(args),
-        Command::Check(args) => check::run(args),
-        Command::Download(args) => download::run(args),
-        Command::Devices(args) => devices::run(args),
-        Command::Doctor(args) => doctor::run(args),
-        Command::Bench(args) => bench::run(args),
-        Command::Completions(args) => completions::run(args),
-    };
-    match result {
+    match cli.command.unwrap_or(Command::Train(Box::new(cli.train))).run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");

@@ -5,6 +5,7 @@ pub mod engine;
 pub mod folders;
 pub mod graph;
 pub mod results;
+pub mod run_folder;
 pub mod spec;
 pub mod text;
 pub mod weights;

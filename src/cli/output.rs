@@ -1,0 +1,30 @@
+//! The flags that say where a subcommand writes.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::Result;
+use crate::types::run_folder::RunFolder;
+
+#[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "Output folder")]
+pub struct OutputArgs {
+    /// Results go to PROJECT/NAME [default: runs/SUBCOMMAND]
+    #[arg(long, value_name = "FOLDER")]
+    pub project: Option<PathBuf>,
+
+    /// The run's name; a number is added if it is taken [default: exp]
+    #[arg(long)]
+    pub name: Option<String>,
+
+    /// Write into PROJECT/NAME even if it exists
+    #[arg(long)]
+    pub exist_ok: bool,
+}
+
+impl OutputArgs {
+    /// Makes and locks the run folder of `subcommand`.
+    pub fn create(&self, subcommand: &str) -> Result<RunFolder> {
+        let project = self.project.clone().unwrap_or_else(|| Path::new("runs").join(subcommand));
+        RunFolder::create(&project, self.name.as_deref().unwrap_or("exp"), self.exist_ok)
+    }
+}
