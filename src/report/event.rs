@@ -1,0 +1,69 @@
+//! What a run tells its reporters.
+
+use std::sync::Arc;
+
+use crate::types::batch::Batch;
+use crate::types::engine::Losses;
+
+/// What a run is, in the words that the console and the HTML report show.
+#[derive(Clone, Debug, Default)]
+pub struct About {
+    /// The GPU, API and precision: `NVIDIA H100 (Vulkan), mixed precision`.
+    pub device: String,
+    /// `bccd/data.yaml: 3 classes, 205 training and 87 validation images`.
+    pub dataset: String,
+    /// `yolov5n.pt: 1,767,976 parameters, 4.2 GFLOPs`.
+    pub model: String,
+    /// The arguments that reproduce the run, without the program's name and unquoted.
+    pub command: Vec<String>,
+    /// Class names by index.
+    pub names: Vec<String>,
+}
+
+/// One row of `results.csv`. Checkpoints store these, so that the file can always be written anew.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct EpochRow {
+    /// Counted from 0.
+    pub epoch: usize,
+    /// The mean training losses.
+    pub train: Losses,
+    /// Precision, recall, mAP50 and mAP50-95. An epoch without validation repeats the last ones, at first zeros.
+    pub metrics: [f64; 4],
+    /// The mean validation losses, repeated likewise.
+    pub val: Losses,
+    /// The learning rates of biases, convolution weights and BatchNorm weights.
+    pub lr: [f64; 3],
+    /// Whether `metrics` and `val` are this epoch's own.
+    pub validated: bool,
+}
+
+/// Where training stands after one batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    /// Counted from 0.
+    pub epoch: usize,
+    /// The length of the run, which a time budget may change.
+    pub epochs: usize,
+    /// The batches of this epoch that are done, this one included.
+    pub done: usize,
+    pub batches: usize,
+    /// The images of this batch, over all ranks.
+    pub images: usize,
+    /// The epoch's mean losses so far, once the device has handed any over.
+    pub losses: Option<Losses>,
+    /// Bytes reserved on the GPU.
+    pub memory: Option<u64>,
+}
+
+/// One thing that happened in training.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Every training label: class, and normalised centre x, centre y, width and height.
+    Labels(Vec<(u32, [f32; 4])>),
+    /// One of the run's first three batches, by index, to be drawn.
+    Sample(usize, Arc<Batch>),
+    Step(Step),
+    /// An epoch was trained and validated. It replaces the rows from its epoch on, as after a rollback. The next
+    /// epoch's steps may come before it.
+    EpochEnded(EpochRow),
+}
