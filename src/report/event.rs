@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::types::batch::Batch;
 use crate::types::engine::Losses;
+use crate::types::results::Metrics;
 
 /// What a run is, in the words that the console and the HTML report show.
 #[derive(Clone, Debug, Default)]
@@ -27,8 +28,8 @@ pub struct EpochRow {
     pub epoch: usize,
     /// The mean training losses.
     pub train: Losses,
-    /// Precision, recall, mAP50 and mAP50-95. An epoch without validation repeats the last ones, at first zeros.
-    pub metrics: [f64; 4],
+    /// An epoch without validation repeats the last ones, at first zeros.
+    pub metrics: Metrics,
     /// The mean validation losses, repeated likewise.
     pub val: Losses,
     /// The learning rates of biases, convolution weights and BatchNorm weights.
@@ -55,6 +56,19 @@ pub struct Step {
     pub memory: Option<u64>,
 }
 
+/// An epoch whose last batch is done. Its validation is still to come.
+#[derive(Clone, Copy, Debug)]
+pub struct Trained {
+    /// Counted from 0.
+    pub epoch: usize,
+    pub epochs: usize,
+    pub losses: Losses,
+    /// What this process saw of the epoch, over all ranks, and how long that took.
+    pub images: usize,
+    pub seconds: f64,
+    pub memory: Option<u64>,
+}
+
 /// One thing that happened in training.
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -63,7 +77,5 @@ pub enum Event {
     /// One of the run's first three batches, by index, to be drawn.
     Sample(usize, Arc<Batch>),
     Step(Step),
-    /// An epoch was trained and validated. It replaces the rows from its epoch on, as after a rollback. The next
-    /// epoch's steps may come before it.
-    EpochEnded(EpochRow),
+    Trained(Trained),
 }

@@ -1,6 +1,7 @@
 //! What people see of a run: the console, the log, `results.csv`, `metrics.json`, pictures, the HTML report and
 //! TensorBoard events.
 
+mod draw;
 mod event;
 mod log;
 mod progress;
@@ -8,12 +9,14 @@ mod words;
 
 use std::path::Path;
 
-pub use event::{About, EpochRow, Event, Step};
+pub use draw::{BoxMark, draw_boxes};
+pub use event::{About, EpochRow, Event, Step, Trained};
 pub use log::{init_logging, log_to};
 pub use progress::Bar;
 pub use words::command_line;
 
 use crate::error::Result;
+use crate::types::results::Validation;
 
 /// Logs the first lines of a run.
 pub fn introduce(about: &About) {
@@ -32,6 +35,11 @@ impl Reporter {
     /// Never waits.
     pub fn send(&self, _event: Event) {}
 
+    /// Takes all finished epochs, and writes `results.csv` before it returns.
+    pub fn rows(&self, _rows: &[EpochRow]) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits until all is written. Dropping the reporter does the same.
     pub fn finish(self) -> Training {
         Training::default()
@@ -43,3 +51,12 @@ impl Reporter {
 pub struct Training {
     pub rows: Vec<EpochRow>,
 }
+
+/// Prints a validation's table, speed and COCO figures.
+pub fn print_validation(_results: &Validation, _per_class: bool) {}
+
+/// Writes a validation's pictures, if `plots`, and `report.html`. A failure is only a warning.
+pub fn save_validation(_folder: &Path, _about: &About, _results: &Validation, _training: Option<&Training>, _plots: bool) {}
+
+/// Draws `evolve.png`: `fitness[generation]` against `values[generation][i]`, for each of `names`.
+pub fn plot_evolution(_folder: &Path, _names: &[&str], _values: &[Vec<f64>], _fitness: &[f64]) {}
