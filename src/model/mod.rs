@@ -1,1 +1,14 @@
-//! Model.
+//! The network: its description, the graph built from that, its weights, and running it on the CPU.
+
+mod arguments;
+mod build;
+mod catalog;
+mod decode;
+mod summary;
+mod weights;
+
+pub use build::graph;
+pub use catalog::load_spec;
+pub use decode::Decoder;
+pub use summary::Summary;
+pub use weights::{check_weights, fresh_weights, fuse, transfer};
