@@ -1,5 +1,6 @@
 //! Plain values and traits that the modules of one layer exchange.
 
+pub mod atomic;
 pub mod batch;
 pub mod engine;
 pub mod folders;
