@@ -1,0 +1,195 @@
+//! The `.mpk` file: one MessagePack map with a version first and a checksum last. docs/checkpoints.md defines it.
+
+use std::io::{self, Write};
+use std::marker::PhantomData;
+
+use serde::Serialize;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::message_pack::Value;
+use super::record::{self, Record};
+use super::{Checkpoint, Fault, Training};
+use crate::types::engine::State;
+use crate::types::spec::ModelSpec;
+use crate::types::weights::Weights;
+
+pub const VERSION: u64 = 1;
+/// The first key, as MessagePack. Every version keeps it there, so that any release can tell a newer file.
+const VERSION_KEY: &[u8] = b"\xaeformat_version";
+/// The last key, and the header of its value of 8 bytes.
+const CHECKSUM_KEY: &[u8] = b"\xa8checksum\xc4\x08";
+
+#[derive(Serialize)]
+pub struct Contents<'a> {
+    format_version: u64,
+    written_by: &'static str,
+    metadata: BurnMetadata,
+    model: &'a ModelSpec,
+    names: &'a [String],
+    item: Record<'a>,
+    training: Option<TrainingRecord<'a>>,
+    _b: PhantomData<()>,
+}
+
+#[derive(Serialize)]
+struct BurnMetadata {
+    float: &'static str,
+    int: &'static str,
+    format: &'static str,
+    version: &'static str,
+    settings: &'static str,
+}
+
+const BURN_METADATA: BurnMetadata = BurnMetadata {
+    float: "f32",
+    int: "i32",
+    format: "burn_core::record::file::NamedMpkFileRecorder<burn_core::record::settings::FullPrecisionSettings>",
+    version: "0.21.0",
+    settings: "FullPrecisionSettings",
+};
+
+#[derive(Serialize)]
+struct TrainingRecord<'a> {
+    progress: &'a serde_json::Value,
+    steps: u64,
+    loss_scale: f32,
+    clean_steps: u32,
+    model: Record<'a>,
+    /// Nil when it equals `item`.
+    ema: Option<Record<'a>>,
+    first_moment: Record<'a>,
+    second_moment: Record<'a>,
+    gradients: Record<'a>,
+}
+
+impl<'a> Contents<'a> {
+    pub fn new(
+        spec: &'a ModelSpec,
+        names: &'a [String],
+        weights: &'a Weights,
+        training: Option<(&'a State, &'a serde_json::Value)>,
+    ) -> Result<Self, String> {
+        check_names(spec, names)?;
+        let training = training.map(|(state, progress)| -> Result<_, String> {
+            let ema_is_item = std::ptr::eq(&state.ema, weights) || state.ema == *weights;
+            Ok(TrainingRecord {
+                progress,
+                steps: state.steps,
+                loss_scale: Some(state.loss_scale).filter(|it| it.is_finite()).ok_or("the loss scale is not finite")?,
+                clean_steps: state.clean_steps,
+                model: Record::new(&state.model)?,
+                ema: (!ema_is_item).then(|| Record::new(&state.ema)).transpose()?,
+                first_moment: Record::new(&state.first_moment)?,
+                second_moment: Record::new(&state.second_moment)?,
+                gradients: Record::new(&state.gradients)?,
+            })
+        });
+        Ok(Self {
+            format_version: VERSION,
+            written_by: concat!("yolotrain ", env!("CARGO_PKG_VERSION")),
+            metadata: BURN_METADATA,
+            model: spec,
+            names,
+            item: Record::new(weights)?,
+            training: training.transpose()?,
+            _b: PhantomData,
+        })
+    }
+
+    /// Streams the tensors from where they lie, without a copy.
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut sealer = Sealer { out, hasher: Xxh3::new(), started: false, failure: None };
+        if let Err(cause) = rmp_serde::encode::write_named(&mut sealer, self) {
+            return Err(sealer.failure.unwrap_or_else(|| io::Error::other(cause)));
+        }
+        sealer.put(CHECKSUM_KEY)?;
+        sealer.out.write_all(&sealer.hasher.digest().to_be_bytes())
+    }
+}
+
+/// Hashes a map on its way out, and makes room in it for one more entry: the checksum.
+struct Sealer<'a> {
+    out: &'a mut dyn Write,
+    hasher: Xxh3,
+    started: bool,
+    /// The encoder's own message would hide the cause, such as a full disk.
+    failure: Option<io::Error>,
+}
+
+impl Sealer<'_> {
+    fn put(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.hasher.update(bytes);
+        self.out.write_all(bytes)
+    }
+}
+
+impl Write for Sealer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = match bytes {
+            // The first byte of a small map holds its number of entries.
+            [header, ..] if !std::mem::replace(&mut self.started, true) => self.put(&[header + 1]).map(|()| 1),
+            _ => self.put(bytes).map(|()| bytes.len()),
+        };
+        written.map_err(|cause| self.failure.insert(cause).kind().into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
+pub fn read(bytes: &[u8]) -> Result<Checkpoint, Fault> {
+    verify(bytes)?;
+    let root = Value::parse(bytes)?;
+    let (spec, names): (ModelSpec, Vec<String>) = (root.field("model")?, root.field("names")?);
+    check_names(&spec, &names)?;
+    let weights = record::read(root.require("item")?)?;
+    let training = root.get("training").map(|training| read_training(training, &weights)).transpose()?;
+    Ok(Checkpoint { spec, names, weights, training })
+}
+
+fn verify(bytes: &[u8]) -> Result<(), Fault> {
+    let entries = bytes.get(if bytes.first() == Some(&0xde) { 3.. } else { 1.. }).unwrap_or_default();
+    let Some(rest) = entries.strip_prefix(VERSION_KEY) else {
+        if entries.starts_with(b"\xa8metadata") {
+            let reason = "this Burn record is not from yolotrain and has no graph; `yolotrain convert` a .pt file";
+            return Err(Fault::Unsuitable(reason.into()));
+        }
+        return Err("it has no format version".into());
+    };
+    match rmp_serde::from_slice::<u64>(rest) {
+        Ok(VERSION) => (),
+        Ok(version) if version > VERSION => return Err(Fault::Newer(version)),
+        _ => return Err("its format version cannot be read".into()),
+    }
+    match bytes.split_last_chunk() {
+        Some((body, _)) if !body.ends_with(CHECKSUM_KEY) => Err("it is cut off, or its checksum is missing".into()),
+        Some((body, checksum)) if *checksum == xxh3_64(body).to_be_bytes() => Ok(()),
+        _ => Err("its checksum does not match".into()),
+    }
+}
+
+fn check_names(spec: &ModelSpec, names: &[String]) -> Result<(), String> {
+    if names.len() == spec.nc { Ok(()) } else { Err(format!("it has {} names for {} classes", names.len(), spec.nc)) }
+}
+
+fn read_training(training: &Value, item: &Weights) -> Result<Training, String> {
+    // Engines index these by the model's shapes. Only the model itself must have every entry.
+    let part = |key: &str, whole: bool| {
+        let part = record::read(training.require(key)?)?;
+        let fits = part.iter().all(|(name, tensor)| item.get(name).is_some_and(|it| it.shape == tensor.shape));
+        let complete = || item.keys().all(|name| part.contains_key(name) || name.ends_with("num_batches_tracked"));
+        if fits && (!whole || complete()) { Ok(part) } else { Err(format!("`{key}` does not fit the model")) }
+    };
+    let state = State {
+        model: part("model", true)?,
+        ema: if training.get("ema").is_some() { part("ema", true)? } else { item.clone() },
+        first_moment: part("first_moment", false)?,
+        second_moment: part("second_moment", false)?,
+        gradients: part("gradients", false)?,
+        steps: training.field("steps")?,
+        loss_scale: training.field("loss_scale")?,
+        clean_steps: training.field("clean_steps")?,
+    };
+    Ok(Training { state, progress: training.get("progress").map(Value::to_json).unwrap_or_default() })
+}
