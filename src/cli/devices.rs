@@ -26,7 +26,6 @@ impl DeviceFlags {
     }
 }
 
-/// List the GPUs, or save which one to use
 #[derive(clap::Args)]
 pub struct Args {
     /// Print JSON

@@ -12,6 +12,7 @@ mod export;
 mod output;
 mod train;
 mod val;
+mod weights;
 
 use std::process::ExitCode;
 
