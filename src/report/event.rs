@@ -38,6 +38,36 @@ pub struct EpochRow {
     pub validated: bool,
 }
 
+impl EpochRow {
+    /// YOLOv5's names for the columns after `epoch`, which are also its TensorBoard tags.
+    pub(super) const COLUMNS: [&str; 13] = [
+        "train/box_loss",
+        "train/obj_loss",
+        "train/cls_loss",
+        "metrics/precision",
+        "metrics/recall",
+        "metrics/mAP_0.5",
+        "metrics/mAP_0.5:0.95",
+        "val/box_loss",
+        "val/obj_loss",
+        "val/cls_loss",
+        "x/lr0",
+        "x/lr1",
+        "x/lr2",
+    ];
+
+    pub(super) fn values(&self) -> [f64; 13] {
+        let (train, val, lr) = (self.train.map(f64::from), self.val.map(f64::from), self.lr);
+        let Metrics { precision, recall, map50, map50_95 } = self.metrics;
+        [train[0], train[1], train[2], precision, recall, map50, map50_95, val[0], val[1], val[2], lr[0], lr[1], lr[2]]
+    }
+
+    /// The value in a column, unless it only repeats an earlier validation's.
+    pub(super) fn measured(&self, column: usize) -> Option<f64> {
+        (self.validated || !(3..10).contains(&column)).then(|| self.values()[column])
+    }
+}
+
 /// Where training stands after one batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
@@ -78,4 +108,20 @@ pub enum Event {
     Sample(usize, Arc<Batch>),
     Step(Step),
     Trained(Trained),
+}
+
+/// How training went, for the final report.
+#[derive(Clone, Debug, Default)]
+pub struct Training {
+    pub rows: Vec<EpochRow>,
+    /// The images that this process trained on and the time that took, validation aside.
+    pub images: usize,
+    pub seconds: f64,
+    /// The most bytes that were reserved on the GPU.
+    pub memory: Option<u64>,
+}
+
+/// The epoch that `best.mpk` holds: the last of the validated ones with the highest fitness.
+pub(super) fn best_row(rows: &[EpochRow]) -> Option<&EpochRow> {
+    rows.iter().filter(|row| row.validated).max_by(|a, b| a.metrics.fitness().total_cmp(&b.metrics.fitness()))
 }

@@ -4,6 +4,7 @@ use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{IsTerminal, Write as _};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -24,6 +25,7 @@ struct LogFile {
     backlog: String,
 }
 
+static IS_PROGRAM: AtomicBool = AtomicBool::new(false);
 static LOG_FILE: Mutex<LogFile> = Mutex::new(LogFile { file: None, backlog: String::new() });
 
 fn log_file() -> MutexGuard<'static, LogFile> {
@@ -38,6 +40,7 @@ pub fn init_logging() {
     let ours = Targets::new().with_target("yolotrain", LevelFilter::INFO);
     let asked = std::env::var("YOLOTRAIN_LOG").ok().filter(|text| !text.is_empty());
     let filter = asked.and_then(|text| text.parse().ok()).unwrap_or(ours);
+    IS_PROGRAM.store(true, Ordering::Relaxed);
     progress::enable_bars();
     let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none() && shows_colour();
     let _ = tracing_subscriber::registry().with(filter).with(Lines { colour }).try_init();
@@ -49,8 +52,11 @@ fn shows_colour() -> bool {
     term.is_some_and(|term| term != "dumb") || std::env::var_os("WT_SESSION").is_some()
 }
 
-/// Appends the lines so far, and all later ones, to `log.txt` in `folder`.
+/// Appends the lines so far, and all later ones, to `log.txt` in `folder`. In a library they are the caller's.
 pub fn log_to(folder: &Path) -> Result<()> {
+    if !IS_PROGRAM.load(Ordering::Relaxed) {
+        return Ok(());
+    }
     let path = folder.join("log.txt");
     let mut log = log_file();
     let opened = File::options().create(true).append(true).open(&path);
@@ -60,8 +66,16 @@ pub fn log_to(folder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Prints a result, which belongs on standard output. Only the program prints: a library leaves the terminal alone.
+pub(super) fn print(text: &str) {
+    if IS_PROGRAM.load(Ordering::Relaxed) {
+        record(text);
+        progress::write_above_bars(std::io::stdout(), text);
+    }
+}
+
 /// Adds lines to the log file alone.
-pub(super) fn record(text: &str) {
+fn record(text: &str) {
     let stamp = words::timestamp(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
     let lines: String = text.lines().map(|line| format!("{stamp} {line}\n")).collect();
     let log = &mut *log_file();

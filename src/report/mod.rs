@@ -1,62 +1,58 @@
-//! What people see of a run: the console, the log, `results.csv`, `metrics.json`, pictures, the HTML report and
-//! TensorBoard events.
+//! What people see of a run: the console, the log, `results.csv`, pictures, the HTML report and TensorBoard events.
 
-mod draw;
+mod console;
+mod csv;
 mod event;
+#[cfg(test)]
+mod fixtures;
+mod html;
 mod log;
+mod pictures;
 mod progress;
+mod reporter;
+mod summary;
+mod table;
+mod tensorboard;
 mod words;
 
+use std::fs;
 use std::path::Path;
 
-pub use draw::{BoxMark, draw_boxes};
-pub use event::{About, EpochRow, Event, Step, Trained};
+pub use event::{About, EpochRow, Event, Step, Trained, Training};
 pub use log::{init_logging, log_to};
+pub use pictures::{BoxMark, draw_boxes, plot_evolution};
 pub use progress::Bar;
+pub use reporter::Reporter;
+pub use summary::{introduce, print_validation, save_validation};
 pub use words::command_line;
 
-use crate::error::Result;
-use crate::types::results::Validation;
+use crate::error::{Error, Result};
 
-/// Logs the first lines of a run.
-pub fn introduce(about: &About) {
-    tracing::info!("Device:  {}\nDataset: {}\nModel:   {}", about.device, about.dataset, about.model);
+/// Why a file was not replaced.
+enum Unsaved {
+    /// The folder takes no new file: the disk is full, or the folder is read-only or gone.
+    Folder(Error),
+    /// The old file cannot be replaced, as when a Windows program holds it open.
+    Held(std::io::Error),
 }
 
-/// Reports a training run, on threads of its own.
-pub struct Reporter {}
-
-impl Reporter {
-    /// `rows` are the finished epochs that the checkpoint holds. Without a folder only the console is written.
-    pub fn start(_folder: Option<&Path>, _about: &About, _rows: Vec<EpochRow>, _plots: bool) -> Result<Self> {
-        Ok(Self {})
+/// Replaces a file in one step, so that nobody reads half of it and a failure leaves the old one whole.
+fn replace(path: &Path, bytes: &[u8]) -> Result<(), Unsaved> {
+    let staged = path.with_added_extension("tmp");
+    let result = match fs::write(&staged, bytes) {
+        Ok(()) => fs::rename(&staged, path).map_err(Unsaved::Held),
+        Err(cause) => Err(Unsaved::Folder(Error::writing(path, cause))),
+    };
+    if result.is_err() {
+        let _ = fs::remove_file(&staged);
     }
-
-    /// Never waits.
-    pub fn send(&self, _event: Event) {}
-
-    /// Takes all finished epochs, and writes `results.csv` before it returns.
-    pub fn rows(&self, _rows: &[EpochRow]) -> Result<()> {
-        Ok(())
-    }
-
-    /// Waits until all is written. Dropping the reporter does the same.
-    pub fn finish(self) -> Training {
-        Training::default()
-    }
+    result
 }
 
-/// How training went, for the final report.
-#[derive(Clone, Debug, Default)]
-pub struct Training {
-    pub rows: Vec<EpochRow>,
+/// [`replace`] for a file that a run can do without. Returns the warning to give.
+fn replace_or_explain(path: &Path, bytes: &[u8]) -> Result<(), String> {
+    replace(path, bytes).map_err(|unsaved| match unsaved {
+        Unsaved::Folder(error) => error.to_string(),
+        Unsaved::Held(cause) => format!("{}: cannot replace it: {cause}; is it open in another program?", path.display()),
+    })
 }
-
-/// Prints a validation's table, speed and COCO figures.
-pub fn print_validation(_results: &Validation, _per_class: bool) {}
-
-/// Writes a validation's pictures, if `plots`, and `report.html`. A failure is only a warning.
-pub fn save_validation(_folder: &Path, _about: &About, _results: &Validation, _training: Option<&Training>, _plots: bool) {}
-
-/// Draws `evolve.png`: `fitness[generation]` against `values[generation][i]`, for each of `names`.
-pub fn plot_evolution(_folder: &Path, _names: &[&str], _values: &[Vec<f64>], _fitness: &[f64]) {}

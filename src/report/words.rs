@@ -46,3 +46,89 @@ pub fn timestamp(seconds: u64) -> String {
     let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
     format!("{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z", day + 1)
 }
+
+/// `45s`, `12m05s`, `3h20m` or `2d04h`.
+pub fn duration(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        s @ ..60 => format!("{s}s"),
+        s @ ..3600 => format!("{}m{:02}s", s / 60, s % 60),
+        s @ ..86400 => format!("{}h{:02}m", s / 3600, s / 60 % 60),
+        s => format!("{}d{:02}h", s / 86400, s / 3600 % 24),
+    }
+}
+
+pub fn memory(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+pub fn speed(images: usize, seconds: f64) -> String {
+    let rate = images as f64 / seconds.max(1e-9);
+    format!("{rate:.*} img/s", usize::from(rate < 100.0))
+}
+
+/// C's `%.{digits}g`.
+pub fn significant(value: f64, digits: usize) -> String {
+    let scientific = format!("{value:.*e}", digits - 1);
+    let Some((mantissa, exponent)) = scientific.split_once('e') else {
+        return scientific.to_lowercase();
+    };
+    let trim = |text: &str| if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text }.to_owned();
+    match exponent.parse::<i32>().unwrap_or(0) {
+        exponent if (-4..digits as i32).contains(&exponent) => {
+            trim(&format!("{value:.*}", (digits as i32 - 1 - exponent) as usize))
+        }
+        exponent => format!("{}e{exponent:+03}", trim(mantissa)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn five_significant_digits_read_as_in_c() {
+        let cases = [
+            (0.0, "0"),
+            (0.01, "0.01"),
+            (0.123456, "0.12346"),
+            (0.000123456, "0.00012346"),
+            (0.0000123456, "1.2346e-05"),
+            (0.0000999999, "0.0001"),
+            (100.0, "100"),
+            (99999.5, "1e+05"),
+            (-2.5, "-2.5"),
+            (f64::NAN, "nan"),
+            (f64::INFINITY, "inf"),
+        ];
+        for (value, text) in cases {
+            assert_eq!(significant(value, 5), text);
+        }
+    }
+
+    #[test]
+    fn timestamps_know_leap_years() {
+        assert_eq!(timestamp(0), "1970-01-01T00:00:00Z");
+        assert_eq!(timestamp(1_709_251_199), "2024-02-29T23:59:59Z");
+        assert_eq!(timestamp(1_735_689_599), "2024-12-31T23:59:59Z");
+    }
+
+    #[test]
+    fn durations_show_two_units() {
+        assert_eq!([59.4, 59.6, 12_000.0, 187_200.0].map(duration), ["59s", "1m00s", "3h20m", "2d04h"]);
+    }
+
+    #[test]
+    fn windows_arguments_are_quoted_so_that_nothing_expands() {
+        let quoted = [r"C:\data\a.yaml", r"C:\my data\a.yaml", "it's $HOME", "0,1"].map(|arg| quote(arg, true));
+        assert_eq!(quoted, [r"C:\data\a.yaml", r#""C:\my data\a.yaml""#, "'it''s $HOME'", "\"0,1\""]);
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn a_shell_reads_a_printed_command_back_unchanged() {
+        let args = ["--name", "it's $(echo no) `a` \"b\" *", "", "~", "猫 1;2"];
+        let script = format!("yolotrain() {{ printf '%s\\n' \"$@\"; }}; {}", command_line(&args));
+        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+        assert_eq!(String::from_utf8(output.stdout).unwrap().lines().collect::<Vec<_>>(), args);
+    }
+}

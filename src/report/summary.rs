@@ -1,0 +1,48 @@
+//! The first lines of a run, and the report that ends it.
+
+use std::path::Path;
+
+use super::pictures::{self, Album, Curve};
+use super::{About, Training, html, log, replace_or_explain, table};
+use crate::types::results::Validation;
+
+/// Logs the first lines of a run.
+pub fn introduce(about: &About) {
+    tracing::info!("Device:  {}\nDataset: {}\nModel:   {}", about.device, about.dataset, about.model);
+}
+
+/// Prints a validation's table, speed and COCO figures to standard output, and to the log file.
+pub fn print_validation(results: &Validation, per_class: bool) {
+    log::print(&format!("\n{}", table::text(results, per_class)));
+}
+
+/// Writes a validation's pictures, if `plots`, and `report.html`. A failure is only a warning.
+pub fn save_validation(folder: &Path, about: &About, results: &Validation, training: Option<&Training>, plots: bool) {
+    let figures = if plots { draw(folder, results, training) } else { html::Figures::default() };
+    let page = html::page(about, results, training, &figures);
+    if let Err(warning) = replace_or_explain(&folder.join("report.html"), page.as_bytes()) {
+        tracing::warn!("{warning}");
+    }
+}
+
+fn draw(folder: &Path, results: &Validation, training: Option<&Training>) -> html::Figures {
+    let (mut album, names, gallery) = (Album::new(folder), &results.names, &results.gallery);
+    for (index, batch) in gallery.batches.iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
+        for (kind, detections) in [("labels", false), ("pred", true)] {
+            let name = format!("val_batch{index}_{kind}.jpg");
+            album.add(&name, &|| Ok(pictures::validation_batch(batch, detections, names)));
+        }
+    }
+    let rows = training.map(|training| &training.rows).filter(|rows| !rows.is_empty());
+    let mistakes = |pictures: &[_]| {
+        let jpeg = |picture| pictures::encode("jpg", &|| Ok(pictures::mistakes(picture, names))).ok();
+        pictures.iter().map(jpeg).collect()
+    };
+    html::Figures {
+        history: rows.and_then(|rows| album.add("results.png", &|| pictures::history(rows))),
+        curves: Curve::ALL.map(|curve| album.add(curve.file_name(), &|| pictures::curve(curve, results))),
+        confusion: album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&results.confusion, names))),
+        misses: mistakes(&gallery.misses),
+        false_alarms: mistakes(&gallery.false_alarms),
+    }
+}
