@@ -1,0 +1,110 @@
+//! Which detection of an image belongs to which label. Detections come most confident first.
+
+use super::THRESHOLDS;
+use crate::geometry::{Detection, Label, Original};
+use crate::types::results::Confusion;
+
+const IOU_THRESHOLDS: [f32; THRESHOLDS] = [0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95];
+const CONFUSION_CONFIDENCE: f32 = 0.25;
+const CONFUSION_IOU: f32 = 0.45;
+
+/// The index of the label that a detection overlaps most, and their IoU.
+fn closest(detection: &Detection<Original>, labels: &[Label<Original>], any_class: bool) -> Option<(usize, f32)> {
+    let eligible = labels.iter().enumerate().filter(|(_, label)| any_class || label.class == detection.class);
+    eligible.map(|(index, label)| (index, label.rect.iou(detection.rect))).max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+/// Each detection's label, and a bit for each threshold at which it is the first to claim it. As in YOLOv5, and
+/// unlike in COCO's evaluation, one that comes too late gets no second choice.
+fn claims(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<(usize, u16)> {
+    let mut claimed = vec![0u16; labels.len()];
+    let claim = |detection| {
+        let Some((label, iou)) = closest(detection, labels, false) else { return (0, 0) };
+        let reached = (1 << IOU_THRESHOLDS.partition_point(|&threshold| iou >= threshold)) - 1;
+        let won = reached & !claimed[label];
+        claimed[label] |= reached;
+        (label, won)
+    };
+    detections.iter().map(claim).collect()
+}
+
+/// For each detection, bit `i` is set if it is a true positive at IoU `0.5 + 0.05 i`.
+pub fn true_positives(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u16> {
+    claims(detections, labels).into_iter().map(|(_, won)| won).collect()
+}
+
+/// For each detection, the index of the label that it finds at IoU 0.5.
+pub fn pairs(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<Option<usize>> {
+    claims(detections, labels).into_iter().map(|(label, won)| (won & 1 == 1).then_some(label)).collect()
+}
+
+/// Each confident detection keeps its closest label of any class, then each label its closest detection.
+/// The rest count against the background.
+pub fn add_confusions(confusion: &mut Confusion, detections: &[Detection<Original>], labels: &[Label<Original>]) {
+    let detections = &detections[..detections.partition_point(|detection| detection.score > CONFUSION_CONFIDENCE)];
+    let mut partners: Vec<Option<(usize, f32)>> = vec![None; labels.len()];
+    for (index, detection) in detections.iter().enumerate() {
+        if let Some((label, iou)) = closest(detection, labels, true)
+            && iou > partners[label].map_or(CONFUSION_IOU, |(_, best)| best)
+        {
+            partners[label] = Some((index, iou));
+        }
+    }
+    let background = confusion.classes;
+    let mut count = |predicted: usize, actual: usize| confusion.counts[predicted * (background + 1) + actual] += 1;
+    let mut spare = vec![true; detections.len()];
+    for (label, partner) in labels.iter().zip(partners) {
+        let predicted = partner.map_or(background, |(index, _)| {
+            spare[index] = false;
+            detections[index].class as usize
+        });
+        count(predicted, label.class as usize);
+    }
+    for (detection, _) in detections.iter().zip(spare).filter(|&(_, spare)| spare) {
+        count(detection.class as usize, background);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::geometry::Rect;
+
+    fn label(left: f32, right: f32, class: u32) -> Label<Original> {
+        Label { rect: Rect::new(left, 0.0, right, 10.0), class }
+    }
+
+    fn found(left: f32, right: f32, class: u32, score: f32) -> Detection<Original> {
+        Detection { rect: label(left, right, class).rect, score, class }
+    }
+
+    fn confusions(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u32> {
+        let mut confusion = Confusion { classes: 2, counts: vec![0; 9] };
+        add_confusions(&mut confusion, detections, labels);
+        confusion.counts
+    }
+
+    #[test]
+    fn a_tighter_but_less_confident_box_wins_only_the_stricter_thresholds() {
+        let detections = [found(0.0, 62.0, 0, 0.9), found(0.0, 100.0, 0, 0.8)];
+        assert_eq!(true_positives(&detections, &[label(0.0, 100.0, 0)]), [0b111, 0b11_1111_1000]);
+    }
+
+    #[test]
+    fn a_detection_gets_no_second_choice() {
+        let labels = [label(0.0, 100.0, 0), label(10.0, 110.0, 0)];
+        assert_eq!(pairs(&[found(0.0, 100.0, 0, 0.9), found(1.0, 101.0, 0, 0.8)], &labels), [Some(0), None]);
+    }
+
+    #[test]
+    fn confusion_pairs_by_overlap_across_classes() {
+        let detections = [found(0.0, 70.0, 0, 0.9), found(0.0, 100.0, 1, 0.5), found(200.0, 300.0, 1, 0.2)];
+        let labels = [label(0.0, 100.0, 0), label(200.0, 300.0, 1)];
+        assert_eq!(confusions(&detections, &labels), [0, 0, 1, 1, 0, 0, 0, 1, 0]);
+    }
+
+    #[test]
+    fn false_alarms_count_even_in_an_image_without_a_match() {
+        assert_eq!(confusions(&[found(0.0, 10.0, 1, 0.9)], &[]), [0, 0, 0, 0, 0, 1, 0, 0, 0]);
+    }
+}
