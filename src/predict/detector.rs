@@ -1,0 +1,176 @@
+//! The library's way to load a model and find objects with it.
+
+use std::path::Path;
+
+use image::RgbImage;
+
+use super::{Backend, Model};
+use crate::data::{letterbox_image, load_image};
+use crate::device::Request;
+use crate::error::{Error, Result};
+use crate::geometry::{self, Letterbox, NmsSettings, Original, Size};
+use crate::types::batch::Images;
+use crate::{checkpoint, model};
+
+const MAX_IMAGE_SIZE: usize = 8192;
+
+/// How a [`Detector`] works. The names and defaults are those of `yolotrain detect`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DetectorOptions {
+    /// `auto`, `gpu`, `cpu`, or an adapter's index or part of its name. Empty means the saved choice, else `auto`.
+    pub device: String,
+    /// Images are scaled to this long side. Use the size that the model was trained at.
+    pub imgsz: usize,
+    /// The confidence that a detection must exceed.
+    pub conf_thres: f32,
+    /// Of two boxes of one class that overlap by more than this, the less confident is dropped.
+    pub iou_thres: f32,
+    /// The most detections per image.
+    pub max_det: usize,
+    /// The classes to keep, by index. Empty keeps all.
+    pub classes: Vec<usize>,
+    /// Overlapping boxes are dropped across classes too.
+    pub agnostic_nms: bool,
+    /// Join three scaled and mirrored passes.
+    pub augment: bool,
+    /// Compute in f16, on a GPU that has it.
+    pub half: bool,
+}
+
+impl Default for DetectorOptions {
+    fn default() -> Self {
+        Self {
+            device: String::new(),
+            imgsz: 640,
+            conf_thres: 0.25,
+            iou_thres: 0.45,
+            max_det: 1000,
+            classes: Vec::new(),
+            agnostic_nms: false,
+            augment: false,
+            half: false,
+        }
+    }
+}
+
+/// One object in an image.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Detection {
+    /// The index of its class.
+    pub class: usize,
+    /// The name of its class.
+    pub name: String,
+    /// From 0 to 1.
+    pub confidence: f32,
+    /// Left, top, right and bottom, in whole pixels of the upright image.
+    pub xyxy: [f32; 4],
+}
+
+/// A loaded model that finds objects. Threads may share one; on the CPU, each call uses one core.
+///
+/// ```no_run
+/// use yolotrain::{Detector, DetectorOptions};
+///
+/// let detector = Detector::load("runs/train/exp/weights/best.mpk", &DetectorOptions::default())?;
+/// for found in detector.detect_file("photo.jpg")? {
+///     println!("{} {:.2} {:?}", found.name, found.confidence, found.xyxy);
+/// }
+/// # Ok::<(), yolotrain::Error>(())
+/// ```
+pub struct Detector {
+    model: Model,
+    names: Vec<String>,
+    imgsz: usize,
+    augment: bool,
+    nms: NmsSettings,
+}
+
+impl Detector {
+    /// Loads a `.mpk` file, or a YOLOv5 `.pt` file.
+    pub fn load(weights: impl AsRef<Path>, options: &DetectorOptions) -> Result<Self> {
+        let path = weights.as_ref();
+        let checkpoint = checkpoint::load(path)?;
+        let graph = model::graph(&checkpoint.spec, path.display())?;
+        model::check_weights(&graph, &checkpoint.weights, path.display())?;
+        let request = Request { device: options.device.clone(), ..Request::default() };
+        let model = Backend::open(&request, options.half, true)?.load(&graph, &checkpoint.weights)?;
+        Self::new(model, checkpoint.names, options)
+    }
+
+    pub(crate) fn new(model: Model, names: Vec<String>, options: &DetectorOptions) -> Result<Self> {
+        for (name, value) in [("conf_thres", options.conf_thres), ("iou_thres", options.iou_thres)] {
+            if !(0.0..=1.0).contains(&value) {
+                return Err(Error::input(format!("{name} is {value}; use a number from 0 to 1")));
+            }
+        }
+        if let Some(class) = options.classes.iter().find(|&&class| class >= names.len()) {
+            let last = names.len() - 1;
+            return Err(Error::input(format!("the model has no class {class}; use 0 to {last}")));
+        }
+        let nms = NmsSettings {
+            conf: options.conf_thres,
+            iou: options.iou_thres,
+            max_det: options.max_det,
+            multi_label: false,
+            agnostic: options.agnostic_nms,
+            classes: (!options.classes.is_empty()).then(|| options.classes.iter().map(|&id| id as u32).collect()),
+        };
+        Ok(Self { imgsz: fit_image_size(options.imgsz, &model)?, model, names, augment: options.augment, nms })
+    }
+
+    /// The name of each class, by index.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    /// The objects in an image file, most confident first. Its EXIF rotation is applied.
+    pub fn detect_file(&self, image: impl AsRef<Path>) -> Result<Vec<Detection>> {
+        Ok(self.describe(&self.find(&load_image(image.as_ref())?)?))
+    }
+
+    /// The objects in an image given as rows of RGB bytes, top row first; most confident first.
+    pub fn detect_rgb(&self, width: u32, height: u32, pixels: &[u8]) -> Result<Vec<Detection>> {
+        let fits = !pixels.is_empty() && pixels.len() as u128 == 3 * u128::from(width) * u128::from(height);
+        let Some(image) = fits.then(|| RgbImage::from_raw(width, height, pixels.to_vec())).flatten() else {
+            let given = pixels.len();
+            return Err(Error::input(format!("{given} bytes are not a {width}x{height} image; give 3 bytes a pixel")));
+        };
+        Ok(self.describe(&self.find(&image)?))
+    }
+
+    pub(super) fn find(&self, image: &RgbImage) -> Result<Vec<geometry::Detection<Original>>> {
+        let original = Size::new(image.width() as usize, image.height() as usize);
+        let letterbox = Letterbox::for_detection(original, self.imgsz, self.model.size_multiple());
+        let Size { width, height } = letterbox.input;
+        let images = Images { count: 1, height, width, pixels: letterbox_image(image, &letterbox) };
+        let outputs = self.model.run(&images, self.augment)?;
+        let restore = |geometry::Detection { rect, score, class }| {
+            let rect = letterbox.to_original(rect).map(f32::round_ties_even, f32::round_ties_even);
+            geometry::Detection { rect, score, class }
+        };
+        Ok(self.model.detections(&outputs[0], &self.nms).into_iter().map(restore).collect())
+    }
+
+    pub(super) fn describe(&self, found: &[geometry::Detection<Original>]) -> Vec<Detection> {
+        let describe = |found: &geometry::Detection<Original>| {
+            let class = found.class as usize;
+            Detection { class, name: self.names[class].clone(), confidence: found.score, xyxy: found.rect.corners() }
+        };
+        found.iter().map(describe).collect()
+    }
+}
+
+/// `imgsz`, rounded up to a side that the model takes.
+pub fn fit_image_size(imgsz: usize, model: &Model) -> Result<usize> {
+    let multiple = model.size_multiple();
+    if !(1..=MAX_IMAGE_SIZE).contains(&imgsz) {
+        return Err(Error::input(format!("imgsz is {imgsz}; use {multiple} to {MAX_IMAGE_SIZE}")));
+    }
+    let fitted = imgsz.next_multiple_of(multiple);
+    if fitted != imgsz {
+        tracing::warn!("imgsz {imgsz} is not a multiple of {multiple}; using {fitted}");
+    }
+    Ok(fitted)
+}

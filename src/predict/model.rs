@@ -1,0 +1,148 @@
+//! From a batch of pixels to detections: the passes of `--augment`, decoding and NMS.
+
+use crate::data::resize_bilinear;
+use crate::error::Result;
+use crate::geometry::{Detection, Input, NmsSettings, Size, nms};
+use crate::model::Decoder;
+use crate::types::batch::{Images, Logits};
+use crate::types::engine::Forward;
+use crate::types::graph::Graph;
+use crate::types::weights::Weights;
+
+/// A network on some device, with what it takes to read its output.
+pub struct Model {
+    forward: Box<dyn Forward>,
+    decoder: Decoder,
+    size_multiple: usize,
+    classes: usize,
+}
+
+/// One way to show the network an image.
+#[derive(Clone, Copy)]
+struct View {
+    scale: f64,
+    mirrored: bool,
+}
+
+const PLAIN: View = View { scale: 1.0, mirrored: false };
+const AUGMENTED: [View; 3] = [PLAIN, View { scale: 0.83, mirrored: true }, View { scale: 0.67, mirrored: false }];
+const PADDING: u8 = 114;
+
+/// The head's output for one image.
+pub struct Output {
+    /// `[view][level]`.
+    passes: Vec<Vec<Logits>>,
+    width: usize,
+}
+
+impl Output {
+    /// Each level's logits for the image as it was given.
+    pub fn logits(&self) -> &[Logits] {
+        &self.passes[0]
+    }
+}
+
+impl Model {
+    /// `forward` runs `graph` with `weights`.
+    pub fn new(forward: Box<dyn Forward>, graph: &Graph, weights: &Weights) -> Self {
+        let decoder = Decoder::new(graph, weights);
+        Self { forward, decoder, size_multiple: graph.size_multiple(), classes: graph.classes }
+    }
+
+    /// Input sides must be multiples of this.
+    pub fn size_multiple(&self) -> usize {
+        self.size_multiple
+    }
+
+    /// See [`Forward::wants_batches`].
+    pub fn wants_batches(&self) -> bool {
+        self.forward.wants_batches()
+    }
+
+    /// Runs the network: once, or with `augment` on three views.
+    pub fn run(&self, images: &Images, augment: bool) -> Result<Vec<Output>> {
+        let first = self.forward.forward(images)?.into_iter();
+        let mut outputs: Vec<_> = first.map(|logits| Output { passes: vec![logits], width: images.width }).collect();
+        for view in AUGMENTED.iter().skip(1).filter(|_| augment) {
+            let pass = self.forward.forward(&view.of(images, self.size_multiple))?;
+            outputs.iter_mut().zip(pass).for_each(|(output, logits)| output.passes.push(logits));
+        }
+        Ok(outputs)
+    }
+
+    /// One image's detections, most confident first.
+    pub fn detections(&self, output: &Output, settings: &NmsSettings) -> Vec<Detection<Input>> {
+        let levels = output.logits().len();
+        let mut rows = Vec::new();
+        for (pass, (logits, view)) in output.passes.iter().zip(AUGMENTED).enumerate() {
+            // The largest view leaves large objects to the others, and the smallest leaves them the small ones.
+            let left_out = match (output.passes.len(), pass) {
+                (3, 0) => Some(levels - 1),
+                (3, 2) => Some(0),
+                _ => None,
+            };
+            let start = rows.len();
+            for level in (0..levels).filter(|&level| Some(level) != left_out) {
+                rows.extend(self.decoder.decode(level, &logits[level], settings.conf));
+            }
+            for row in rows[start..].chunks_exact_mut(5 + self.classes) {
+                view.restore(&mut row[..4], output.width);
+            }
+        }
+        nms(&rows, self.classes, settings)
+    }
+}
+
+impl View {
+    /// The images mirrored and shrunk, then padded on the right and below.
+    fn of(&self, images: &Images, multiple: usize) -> Images {
+        let from = Size::new(images.width, images.height);
+        let scaled = |side: usize| side as f64 * self.scale;
+        let padded = |side: usize| (scaled(side) / multiple as f64).ceil() as usize * multiple;
+        let to = Size::new(scaled(from.width) as usize, scaled(from.height) as usize);
+        let (width, height) = (padded(from.width), padded(from.height));
+        let mut pixels = vec![PADDING; images.count * height * width * 3];
+        let sources = images.pixels.chunks_exact(from.area() * 3);
+        for (source, canvas) in sources.zip(pixels.chunks_exact_mut(height * width * 3)) {
+            let mut shrunk = resize_bilinear(source, from, to);
+            for (row, target) in shrunk.chunks_exact_mut(to.width * 3).zip(canvas.chunks_exact_mut(width * 3)) {
+                if self.mirrored {
+                    row.as_chunks_mut::<3>().0.reverse();
+                }
+                target[..row.len()].copy_from_slice(row);
+            }
+        }
+        Images { count: images.count, height, width, pixels }
+    }
+
+    /// Moves a centre xywh from this view to the image, which is `width` wide.
+    fn restore(&self, xywh: &mut [f32], width: usize) {
+        xywh.iter_mut().for_each(|value| *value /= self.scale as f32);
+        if self.mirrored {
+            xywh[0] = width as f32 - xywh[0];
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spot_in_an_augmented_view_is_restored_to_its_place() {
+        let mut images = Images { count: 1, height: 64, width: 128, pixels: vec![0; 64 * 128 * 3] };
+        for y in 38..42 {
+            images.pixels[(y * 128 + 18) * 3..][..12].fill(255);
+        }
+        for (view, size) in AUGMENTED[1..].iter().zip([(64, 128), (64, 96)]) {
+            let seen = view.of(&images, 32);
+            assert_eq!(((seen.height, seen.width), seen.pixels.last()), (size, Some(&PADDING)));
+            let spot: Vec<usize> = (0..seen.height * seen.width).filter(|at| seen.pixels[at * 3] > 127).collect();
+            let mean = |sum: usize| sum as f32 / spot.len() as f32 + 0.5;
+            let (columns, rows) = (spot.iter().map(|at| at % seen.width), spot.iter().map(|at| at / seen.width));
+            let mut centre = [mean(columns.sum()), mean(rows.sum())];
+            view.restore(&mut centre, 128);
+            assert!((centre[0] - 20.0).abs() < 1.5 && (centre[1] - 40.0).abs() < 1.5, "{centre:?}");
+        }
+    }
+}
