@@ -1,1 +1,127 @@
-//! Eval.
+//! A model over a split, giving metrics.
+//!
+//! [`Job::run`] finds each image's detections, on many threads and perhaps on many ranks. All else is worked out from
+//! those [`Findings`] in one fixed order, so the results depend on neither count.
+
+mod findings;
+mod gallery;
+mod outputs;
+mod workers;
+
+use std::path::Path;
+
+pub use findings::Findings;
+
+use crate::data::ValSet;
+use crate::error::Result;
+use crate::loss::{Criterion, Sums};
+use crate::metrics::Tally;
+use crate::predict::Model;
+use crate::types::engine::Losses;
+use crate::types::results::Validation;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub conf_thres: f32,
+    pub iou_thres: f32,
+    pub max_det: usize,
+    /// Every detection counts as class 0.
+    pub single_cls: bool,
+    /// Join three scaled and mirrored passes.
+    pub augment: bool,
+    pub threads: usize,
+    /// Also compute the validation losses.
+    pub loss: Option<Criterion>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let threads = crate::predict::cores();
+        Self { conf_thres: 0.001, iou_thres: 0.6, max_det: 300, single_cls: false, augment: false, threads, loss: None }
+    }
+}
+
+/// One rank's part of a split.
+#[derive(Clone, Copy, Debug)]
+pub struct Shard {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Shard {
+    pub const ALL: Self = Self { rank: 0, ranks: 1 };
+}
+
+/// What a final validation gives besides `metrics.json`.
+#[derive(Clone, Debug, Default)]
+pub struct Outputs {
+    /// Gather the pictures that a report shows.
+    pub gallery: bool,
+    /// The weights' file stem, to write `STEM_predictions.json`.
+    pub predictions: Option<String>,
+    /// Write each image's detections to `labels/`.
+    pub save_txt: bool,
+    /// With their confidences.
+    pub save_conf: bool,
+}
+
+/// One validation. Unless `settings.single_cls`, the model has a class for each of `names`.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub model: &'a Model,
+    pub set: &'a ValSet,
+    pub names: &'a [String],
+    pub settings: &'a Settings,
+}
+
+impl Job<'_> {
+    /// The figures, curves and losses of a whole split's findings.
+    pub fn summarize(&self, findings: &Findings) -> Validation {
+        let mut tally = Tally::new(self.names.len());
+        findings.images.iter().for_each(|image| tally.add(&image.detections, &image.labels));
+        Validation {
+            names: self.names.to_vec(),
+            losses: self.losses(findings),
+            speed: findings.speed(),
+            ..tally.score()
+        }
+    }
+
+    /// The final results: [`Self::summarize`], the gallery, COCO's figures, and the files in `folder`.
+    pub fn conclude(&self, findings: &Findings, folder: &Path, wanted: &Outputs) -> Result<Validation> {
+        let split = &self.set.source.split;
+        let mut results = self.summarize(findings);
+        if wanted.gallery {
+            results.gallery = gallery::gather(self.set, findings, results.best_confidence as f32);
+        }
+        // A fault in the annotation file must not cost the rest of the report.
+        results.coco = outputs::coco_figures(split, findings).unwrap_or_else(|error| {
+            tracing::warn!("COCO's figures are left out: {error}");
+            None
+        });
+        outputs::write_metrics(&folder.join("metrics.json"), &results)?;
+        if let Some(stem) = &wanted.predictions {
+            outputs::write_predictions(&folder.join(format!("{stem}_predictions.json")), split, findings)?;
+        }
+        if wanted.save_txt {
+            outputs::write_label_files(folder, split, findings, wanted.save_conf)?;
+        }
+        Ok(results)
+    }
+
+    /// The mean over batches of the loss that each would have had as a whole.
+    fn losses(&self, findings: &Findings) -> Losses {
+        let Some(criterion) = &self.settings.loss else { return [0.0; 3] };
+        let batch_losses = findings.batches().map(|images| {
+            let mut sums = Sums::default();
+            images.iter().for_each(|image| sums += &image.loss);
+            criterion.batch_losses(&sums)
+        });
+        let batches: Vec<Losses> = batch_losses.collect();
+        let total = |term: usize| batches.iter().map(|losses| f64::from(losses[term])).sum::<f64>();
+        std::array::from_fn(|term| (total(term) / batches.len().max(1) as f64) as f32)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,147 @@
+//! Spreads a split's images over threads.
+//!
+//! On the CPU each thread takes one image at a time through every phase. On a GPU two threads take whole batches,
+//! so that one loads or runs NMS, on a pool of helpers, while the other has the device.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::findings::{Findings, Found};
+use super::{Job, Shard};
+use crate::data::ValImage;
+use crate::error::{Error, ErrorKind, Result};
+use crate::geometry::{Detection, Label, NmsSettings, Size};
+use crate::predict::{self, Output};
+use crate::types::batch::Images;
+
+const GPU_THREADS: usize = 2;
+/// An 80-class image at 640 px has 9 MB of logits, so larger batches go to the GPU in pieces.
+const GPU_PIECE: usize = 32;
+
+/// Images of one batch that go through the network together.
+struct Piece<'a> {
+    batch: usize,
+    samples: &'a [usize],
+}
+
+impl Job<'_> {
+    /// Finds the detections in one shard. `progress` gets the images done and their total. Once `cancel` is set,
+    /// it ends with [`ErrorKind::Interrupted`] as soon as the images in hand are through the network.
+    pub fn run(&self, shard: Shard, cancel: &AtomicBool, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Findings> {
+        let start = Instant::now();
+        let on_gpu = self.model.wants_batches();
+        let pieces = self.pieces(shard, if on_gpu { GPU_PIECE } else { 1 });
+        let helpers = on_gpu.then(|| predict::thread_pool(self.settings.threads)).transpose()?;
+        let total = pieces.iter().map(|piece| piece.samples.len()).sum();
+        let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
+        let work = || {
+            let mut findings = Findings::default();
+            while let Some(piece) = pieces.get(next.fetch_add(1, Relaxed)) {
+                if cancel.load(Relaxed) {
+                    return Err(Error::new(ErrorKind::Interrupted, "validation was stopped"));
+                }
+                // A failure leaves the other threads nothing to take.
+                self.evaluate(piece, helpers.as_ref(), &mut findings)
+                    .inspect_err(|_| next.store(pieces.len(), Relaxed))?;
+                progress(done.fetch_add(piece.samples.len(), Relaxed) + piece.samples.len(), total);
+            }
+            Ok(findings)
+        };
+        let threads = if on_gpu { GPU_THREADS } else { self.settings.threads.max(1) };
+        let parts: Result<Vec<Findings>> = std::thread::scope(|scope| {
+            let workers: Vec<_> = (0..threads.min(pieces.len())).map(|_| scope.spawn(work)).collect();
+            let ends = workers.into_iter().map(|worker| worker.join());
+            ends.map(|end| end.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        });
+        Ok(Findings { wall: start.elapsed().as_secs_f64(), ..Findings::merge(parts?) })
+    }
+
+    /// Has a GPU compile its kernels, so that the time per image leaves that out.
+    pub fn warm_up(&self) -> Result<()> {
+        match self.pieces(Shard::ALL, GPU_PIECE).first() {
+            Some(piece) if self.model.wants_batches() => {
+                let (count, Size { width, height }) = (piece.samples.len(), self.set.batches[piece.batch].size);
+                let images = Images { count, height, width, pixels: vec![0; count * height * width * 3] };
+                self.model.run(&images, self.settings.augment).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A shard is a run of the set's images, so that most of its batches are whole.
+    fn pieces(&self, Shard { rank, ranks }: Shard, limit: usize) -> Vec<Piece<'_>> {
+        let images: usize = self.set.batches.iter().map(|batch| batch.samples.len()).sum();
+        let (first, end) = (images * rank / ranks, images * (rank + 1) / ranks);
+        let mut pieces = Vec::new();
+        let mut before = 0;
+        for (index, batch) in self.set.batches.iter().enumerate() {
+            let within = |position: usize| position.saturating_sub(before).min(batch.samples.len());
+            let ours = &batch.samples[within(first)..within(end)];
+            pieces.extend(ours.chunks(limit).map(|samples| Piece { batch: index, samples }));
+            before += batch.samples.len();
+        }
+        pieces
+    }
+
+    fn evaluate(&self, piece: &Piece, helpers: Option<&ThreadPool>, findings: &mut Findings) -> Result<()> {
+        let mut since = Instant::now();
+        let mut end_phase = |phase: usize| {
+            findings.busy[phase] += since.elapsed().as_secs_f64();
+            since = Instant::now();
+        };
+
+        let size = self.set.batches[piece.batch].size;
+        let loaded = map(helpers, piece.samples.len(), &|index| self.set.load(piece.samples[index], size));
+        let mut loaded: Vec<ValImage> = loaded.into_iter().flatten().collect();
+        if loaded.is_empty() {
+            return Ok(());
+        }
+        let pixels: Vec<Vec<u8>> = loaded.iter_mut().map(|image| std::mem::take(&mut image.pixels)).collect();
+        let images = Images { count: loaded.len(), height: size.height, width: size.width, pixels: pixels.concat() };
+        drop(pixels);
+        end_phase(0);
+
+        let outputs = self.model.run(&images, self.settings.augment)?;
+        end_phase(1);
+
+        let found = map(helpers, loaded.len(), &|index| self.read(piece.batch, &loaded[index], &outputs[index]));
+        end_phase(2);
+        findings.images.extend(found);
+        Ok(())
+    }
+
+    /// Turns one image's logits into what is kept of it.
+    fn read(&self, batch: usize, image: &ValImage, output: &Output) -> Found {
+        let settings = self.settings;
+        let nms = NmsSettings {
+            conf: settings.conf_thres,
+            iou: settings.iou_thres,
+            max_det: settings.max_det,
+            multi_label: true,
+            agnostic: settings.single_cls,
+            classes: None,
+        };
+        let restore = |rect| image.letterbox.to_original(rect);
+        let detections = self.model.detections(output, &nms);
+        let detections = detections.iter().map(|found| {
+            let class = if settings.single_cls { 0 } else { found.class };
+            Detection { rect: restore(found.rect), score: found.score, class }
+        });
+        let labels = image.labels.iter().map(|label| Label { rect: restore(label.rect), class: label.class });
+        let loss = (settings.loss.as_ref())
+            .map(|criterion| criterion.image_sums(output.logits(), &image.targets(0)))
+            .unwrap_or_default();
+        Found { batch, sample: image.sample, detections: detections.collect(), labels: labels.collect(), loss }
+    }
+}
+
+/// `item` of `0..count`, in order: on the helpers if there are any, else on this thread.
+fn map<T: Send>(helpers: Option<&ThreadPool>, count: usize, item: &(dyn Fn(usize) -> T + Sync)) -> Vec<T> {
+    match helpers {
+        Some(pool) => pool.install(|| (0..count).into_par_iter().map(item).collect()),
+        None => (0..count).map(item).collect(),
+    }
+}
