@@ -9,6 +9,7 @@ mod devices;
 mod doctor;
 mod download;
 mod export;
+mod inference;
 mod output;
 mod train;
 mod val;

@@ -1,1 +1,204 @@
-//! Models.
+//! `val` and `detect`, with the COCO-trained YOLOv5n.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Outcome, Scratch};
+use crate::support::shared;
+
+/// COCO images: a giraffe by a tree, and a zebra.
+const STEMS: [&str; 2] = ["000000000025", "000000000034"];
+
+/// A scratch folder with `n.pt`, and two images as the dataset `data.yaml`.
+fn scene() -> Option<Scratch> {
+    let (weights, coco) = (shared("weights/yolov5n.pt")?, shared("datasets/coco128")?);
+    let scratch = Scratch::new();
+    scratch.write("n.pt", std::fs::read(weights).unwrap());
+    for stem in STEMS {
+        for (folder, extension) in [("images", "jpg"), ("labels", "txt")] {
+            let file = std::fs::read(coco.join(format!("{folder}/train2017/{stem}.{extension}"))).unwrap();
+            scratch.write(&format!("{folder}/{stem}.{extension}"), file);
+        }
+    }
+    scratch.write("data.yaml", format!("train: images\nval: images\nnames: {}\n", json!(names())));
+    Some(scratch)
+}
+
+fn names() -> Vec<String> {
+    (0..80).map(|class| format!("kind{class}")).collect()
+}
+
+fn arguments<'a>(subcommand: &'a str, flags: &'a str) -> Vec<&'a str> {
+    let common = [subcommand, "--weights", "n.pt", "--device", "cpu", "--imgsz", "192", "--project", "out"];
+    common.into_iter().chain(flags.split_whitespace()).collect()
+}
+
+fn run(scratch: &Scratch, subcommand: &str, flags: &str) -> Outcome {
+    scratch.run(&arguments(subcommand, flags))
+}
+
+fn parse(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
+}
+
+#[track_caller]
+fn assert_near(value: &Value, expected: f64, tolerance: f64) {
+    assert!((value.as_f64().unwrap() - expected).abs() <= tolerance, "{value} is not {expected} +- {tolerance}");
+}
+
+#[test]
+fn val_of_yolov5n_on_coco128_scores_as_yolov5_does() {
+    let (Some(weights), Some(data)) = (shared("weights/yolov5n.pt"), shared("datasets/coco128/data.yaml")) else {
+        return;
+    };
+    let scratch = Scratch::new();
+    let (weights, data) = (weights.to_str().unwrap(), data.to_str().unwrap());
+    let outcome =
+        scratch.run(&["val", "--weights", weights, "--data", data, "--device", "cpu", "--noplots"]).succeeded();
+    let metrics = parse(&scratch.read("runs/val/exp/metrics.json"));
+    assert_near(&metrics["map50"], 0.546, 0.005);
+    assert_near(&metrics["map50_95"], 0.349, 0.004);
+    assert_eq!((&metrics["instances"], metrics["classes"].as_array().unwrap().len()), (&json!(929), 71));
+    assert!((outcome.stdout + &outcome.stderr).contains("teddy bear"));
+}
+
+#[test]
+fn val_writes_the_same_files_on_any_number_of_threads() {
+    let Some(scratch) = scene() else { return };
+    for workers in [1, 2] {
+        let flags = format!("--data data.yaml --noplots --save-json --save-txt --save-conf --workers {workers}");
+        run(&scratch, "val", &flags).succeeded();
+    }
+    for file in ["metrics.json", "n_predictions.json", "labels/000000000034.txt"] {
+        assert_eq!(scratch.read(&format!("out/exp/{file}")), scratch.read(&format!("out/exp2/{file}")), "{file}");
+    }
+    let zebra = &parse(&scratch.read("out/exp/metrics.json"))["classes"][0];
+    assert_eq!((&zebra["name"], &zebra["instances"]), (&json!("kind22"), &json!(1)));
+    assert_near(&zebra["map50"], 0.995, 1e-9);
+    let rows = scratch.read("out/exp/labels/000000000034.txt");
+    assert!(rows.starts_with("22 ") && rows.lines().all(|row| row.split(' ').count() == 6), "{rows}");
+}
+
+#[test]
+fn val_on_a_coco_file_uses_its_ids_and_gives_cocos_figures() {
+    let Some(scratch) = scene() else { return };
+    let category = |(class, name): (usize, String)| json!({"id": 100 + 2 * class, "name": name});
+    let annotations = json!({
+        "images": [{"id": 7, "file_name": "000000000034.jpg", "width": 640, "height": 425}],
+        "categories": names().into_iter().enumerate().map(category).collect::<Vec<_>>(),
+        "annotations": [{"id": 1, "image_id": 7, "category_id": 144, "bbox": [1, 20, 441, 379], "area": 92920, "iscrowd": 0}],
+    });
+    scratch.write("val.json", annotations.to_string());
+    scratch.write("coco-style.yaml", "train: val.json\nval: val.json\n");
+    let outcome = run(&scratch, "val", "--data coco-style.yaml --noplots --save-json").succeeded();
+    let best = &parse(&scratch.read("out/exp/n_predictions.json"))[0];
+    assert_eq!((&best["image_id"], &best["category_id"]), (&json!(7), &json!(144)));
+    let coco = &parse(&scratch.read("out/exp/metrics.json"))["coco"];
+    assert_eq!((&coco["ap50"], &coco["ap_small"]), (&json!(1.0), &json!(-1.0)));
+    assert!((outcome.stdout + &outcome.stderr).contains("Average Recall"));
+}
+
+#[test]
+fn val_refuses_weights_for_other_classes_unless_they_are_all_one() {
+    let Some(scratch) = scene() else { return };
+    scratch.write("few.yaml", format!("train: images\nval: images\nnames: {}\n", json!(names()[..30])));
+    run(&scratch, "val", "--data few.yaml").failed(2, &["n.pt has 80 classes", "few.yaml names 30", "--single-cls"]);
+    assert!(!scratch.path("out").exists());
+    run(&scratch, "val", "--data few.yaml --single-cls --noplots --device flex").succeeded();
+    let classes = &parse(&scratch.read("out/exp/metrics.json"))["classes"];
+    assert_eq!((classes.as_array().unwrap().len(), &classes[0]["instances"]), (1, &json!(3)));
+    assert!(classes[0]["map50"].as_f64().unwrap() > 0.5);
+}
+
+#[test]
+fn detect_finds_the_zebra_and_saves_all_that_is_asked() {
+    let Some(scratch) = scene() else { return };
+    scratch.write("images/broken.png", "not a picture");
+    let outcome = run(&scratch, "detect", "--source images --json --save-txt --save-crop").succeeded();
+    let found = parse(&outcome.stdout);
+    assert!(found["skipped"][0].as_str().unwrap().contains("broken.png") && outcome.stderr.contains("broken.png"));
+    let zebra = &found["images"][1]["detections"][0];
+    assert_eq!((&zebra["name"], &zebra["class"]), (&json!("zebra"), &json!(22)));
+    for (side, label) in [1.0, 20.0, 442.0, 399.0].into_iter().enumerate() {
+        assert_near(&zebra["xyxy"][side], label, 30.0);
+    }
+    let row = scratch.read("out/exp/labels/000000000034.txt");
+    assert!(row.starts_with("22 0.3") && row.split_whitespace().count() == 5, "{row}");
+    let size = |file: &str| image::image_dimensions(scratch.path(file)).unwrap();
+    assert_eq!(size("out/exp/000000000034.jpg"), (640, 425));
+    assert!(size("out/exp/crops/zebra/000000000034.jpg").0 < 500);
+}
+
+#[test]
+fn detect_filters_by_class_confidence_overlap_and_count() {
+    let Some(scratch) = scene() else { return };
+    let detect = |flags: &str| {
+        let flags = format!("--source images/*25.jpg --json --nosave --conf-thres 0.002 {flags}");
+        parse(&run(&scratch, "detect", &flags).succeeded().stdout)["images"][0]["detections"]
+            .as_array()
+            .unwrap()
+            .clone()
+    };
+    let all = detect("");
+    let giraffes: Vec<Value> = all.iter().filter(|found| found["name"] == "giraffe").cloned().collect();
+    assert!(!giraffes.is_empty() && giraffes.len() < all.len());
+    assert_eq!(detect("--classes giraffe 79"), giraffes);
+    assert_eq!(detect("--max-det 2"), all[..2]);
+    assert!(detect("--conf-thres 0.25").len() < all.len());
+    assert!(detect("--agnostic-nms").len() < all.len());
+    assert!(detect("--iou-thres 0.9").len() > all.len());
+    let augmented = detect("--augment");
+    assert!(augmented != all && augmented[0]["name"] == "giraffe");
+    assert!(!scratch.path("out").exists());
+}
+
+#[test]
+fn detect_explains_bad_input() {
+    let Some(scratch) = scene() else { return };
+    scratch.write("broken.jpg", "not a picture");
+    for (flags, message) in [
+        ("--source missing", "missing: no such file"),
+        ("--source 0", "cameras are not read"),
+        ("--source broken.jpg", "broken.jpg"),
+        ("--source images --classes 80", "use 0 to 79"),
+        ("--source images --classes unicorn", "no such class"),
+        ("--source images --conf-thres 25", "from 0 to 1"),
+        ("--source images --imgsz 0", "use 32 to"),
+        ("--source images --project . --name images --exist-ok", "saved over it"),
+    ] {
+        run(&scratch, "detect", flags).failed(2, &[message]);
+    }
+}
+
+#[test]
+fn video_without_ffmpeg_says_how_to_install_it() {
+    let scratch = Scratch::new();
+    scratch.write("clip.mp4", "");
+    let mut command = scratch.command(&arguments("detect", "--source clip.mp4"));
+    Outcome::of(command.env("YOLOTRAIN_FFMPEG", scratch.path("absent"))).failed(2, &["clip.mp4", "install ffmpeg"]);
+}
+
+/// `scripts/check_video.py` does the like with a real ffmpeg.
+#[cfg(unix)]
+#[test]
+fn video_frames_go_from_one_ffmpeg_to_another_under_any_file_name() {
+    let Some(scratch) = scene() else { return };
+    let script = r#"#!/bin/sh
+case "$*" in
+*yuv4mpegpipe*) echo 'YUV4MPEG2 W2 H2 F30:1' ;;
+*image2pipe*) for frame in 1 2 3; do printf 'P6\n2 1\n255\n%s' "frame$frame"; done ;;
+*rawvideo*) printf '%s\n' "$@" > arguments; cat > frames ;;
+esac"#;
+    // Written by a child: a file that this process had open could still be busy in another test's fork.
+    let mut install = std::process::Command::new("sh");
+    install.args(["-c", r#"printf %s "$1" > "$2" && chmod +x "$2""#, "sh", script]).arg(scratch.path("ffmpeg"));
+    Outcome::of(&mut install).succeeded();
+    scratch.write("-y $(a) b:c.avi", "");
+    let mut command = scratch.command(&arguments("detect", "--json --vid-stride 2 --conf-thres 0.99"));
+    command.arg("--source=-y $(a) b:c.avi").env("YOLOTRAIN_FFMPEG", scratch.path("ffmpeg"));
+    let found = parse(&Outcome::of(&mut command).succeeded().stdout);
+    assert_eq!([&found["images"][0]["frame"], &found["images"][1]["frame"]], [1, 3]);
+    assert_eq!(scratch.read("frames"), "frame1frame3");
+    let given = scratch.read("arguments");
+    let output = given.lines().last().unwrap();
+    assert!(given.contains("\n30/2\n") && output.starts_with("file:/") && output.ends_with("/-y $(a) b:c.mp4"));
+}
