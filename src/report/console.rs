@@ -44,7 +44,8 @@ impl Console {
             }
             current => {
                 *current = None;
-                let bar = add_bar("{prefix} [{wide_bar}] {pos}/{len}\n{wide_msg}").map(|bar| bar.with_prefix(title.clone()));
+                let bar =
+                    add_bar("{prefix} [{wide_bar}] {pos}/{len}\n{wide_msg}").map(|bar| bar.with_prefix(title.clone()));
                 current.insert(Epoch { index: step.epoch, start: at, images: 0, bar, last_line: at })
             }
         };

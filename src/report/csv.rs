@@ -41,7 +41,9 @@ impl ResultsCsv {
         if replace(&self.path, text.as_bytes()).is_err() {
             let other = self.path.with_file_name("results-complete.csv");
             match replace_or_explain(&other, text.as_bytes()) {
-                Ok(()) => tracing::warn!("{} is still held open; all rows are in {}", self.path.display(), other.display()),
+                Ok(()) => {
+                    tracing::warn!("{} is still held open; all rows are in {}", self.path.display(), other.display())
+                }
                 Err(warning) => tracing::warn!("{warning}"),
             }
         }

@@ -86,7 +86,8 @@ fn headline(results: &Validation) -> String {
 }
 
 fn run(about: &About, results: &Validation, training: Option<&Training>) -> String {
-    let mut facts = vec![("Device", text(&about.device)), ("Dataset", text(&about.dataset)), ("Model", text(&about.model))];
+    let mut facts =
+        vec![("Device", text(&about.device)), ("Dataset", text(&about.dataset)), ("Model", text(&about.model))];
     if let Some(training) = training {
         if let Some(best) = best_row(&training.rows) {
             facts.push(("Best epoch", format!("{} of {}", best.epoch + 1, training.rows.len())));
@@ -127,7 +128,8 @@ fn coco(results: &Validation) -> String {
 
 fn curves(figures: &Figures) -> String {
     let drawn = Curve::ALL.iter().zip(&figures.curves);
-    let images: String = drawn.filter_map(|(curve, png)| Some(image("png", png.as_ref()?, curve.title(), ""))).collect();
+    let images: String =
+        drawn.filter_map(|(curve, png)| Some(image("png", png.as_ref()?, curve.title(), ""))).collect();
     if images.is_empty() { images } else { format!("<div class=\"grid\">{images}</div>") }
 }
 
@@ -142,7 +144,8 @@ fn confusion(results: &Validation, figures: &Figures) -> String {
         let (truth, predicted) = (name(truth), name(predicted));
         format!("<tr><td class=\"name\">{truth}</td><td class=\"name\">{predicted}</td><td>{count}</td></tr>\n")
     };
-    let mut html = figures.confusion.as_ref().map(|png| image("png", png, "Confusion matrix", "matrix")).unwrap_or_default();
+    let mut html =
+        figures.confusion.as_ref().map(|png| image("png", png, "Confusion matrix", "matrix")).unwrap_or_default();
     if !errors.is_empty() {
         let heading = "<th class=\"name\">Labelled</th><th class=\"name\">Detected</th><th>Times</th>";
         html += "\n<p class=\"note\">The commonest errors, at confidence 0.25 and IoU 0.45:</p>\n";

@@ -53,6 +53,8 @@ fn replace(path: &Path, bytes: &[u8]) -> Result<(), Unsaved> {
 fn replace_or_explain(path: &Path, bytes: &[u8]) -> Result<(), String> {
     replace(path, bytes).map_err(|unsaved| match unsaved {
         Unsaved::Folder(error) => error.to_string(),
-        Unsaved::Held(cause) => format!("{}: cannot replace it: {cause}; is it open in another program?", path.display()),
+        Unsaved::Held(cause) => {
+            format!("{}: cannot replace it: {cause}; is it open in another program?", path.display())
+        }
     })
 }

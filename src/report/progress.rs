@@ -75,7 +75,8 @@ impl Bar {
             && last.elapsed() >= PLAIN_PERIOD
         {
             *last = Instant::now();
-            let amount = |n: usize| if self.bytes { indicatif::HumanBytes(n as u64).to_string() } else { n.to_string() };
+            let amount =
+                |n: usize| if self.bytes { indicatif::HumanBytes(n as u64).to_string() } else { n.to_string() };
             tracing::info!("{}: {} of {}", self.label, amount(done), amount(total));
         }
     }

@@ -72,7 +72,9 @@ pub fn significant(value: f64, digits: usize) -> String {
     let Some((mantissa, exponent)) = scientific.split_once('e') else {
         return scientific.to_lowercase();
     };
-    let trim = |text: &str| if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text }.to_owned();
+    let trim = |text: &str| {
+        if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.') } else { text }.to_owned()
+    };
     match exponent.parse::<i32>().unwrap_or(0) {
         exponent if (-4..digits as i32).contains(&exponent) => {
             trim(&format!("{value:.*}", (digits as i32 - 1 - exponent) as usize))

@@ -22,7 +22,11 @@ pub fn class_colour(class: usize) -> Colour {
 
 /// From white at 0 to a deep blue at 1.
 pub fn heat(share: f32) -> Colour {
-    if share < 0.6 { mix(WHITE, [66, 146, 214], share / 0.6) } else { mix([66, 146, 214], [8, 48, 107], (share - 0.6) / 0.4) }
+    if share < 0.6 {
+        mix(WHITE, [66, 146, 214], share / 0.6)
+    } else {
+        mix([66, 146, 214], [8, 48, 107], (share - 0.6) / 0.4)
+    }
 }
 
 /// Black or white, whichever reads better on `background`.

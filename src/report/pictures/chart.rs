@@ -54,7 +54,8 @@ impl<'a> Axis<'a> {
     fn tick_values(&self) -> Vec<f64> {
         let ticks = RangedCoordf64::from(self.range.clone()).key_points(self.ticks).into_iter();
         // Steps that add up to zero leave rounding noise.
-        let ticks = ticks.map(|tick| if tick.abs() < (self.range.end - self.range.start).abs() * 1e-9 { 0.0 } else { tick });
+        let ticks =
+            ticks.map(|tick| if tick.abs() < (self.range.end - self.range.start).abs() * 1e-9 { 0.0 } else { tick });
         ticks.filter(|tick| !self.whole_numbers || (tick - tick.round()).abs() < 1e-6).collect()
     }
 
@@ -166,7 +167,8 @@ mod tests {
 
     #[test]
     fn an_axis_has_ticks_whatever_its_values() {
-        for values in [&[][..], &[0.0], &[3.0, 3.0], &[f64::NAN], &[1e-30, 2e-30], &[1.0, 1.0 + 1e-15], &[-1e30, 1e30]] {
+        for values in [&[][..], &[0.0], &[3.0, 3.0], &[f64::NAN], &[1e-30, 2e-30], &[1.0, 1.0 + 1e-15], &[-1e30, 1e30]]
+        {
             assert!(!Axis::around("", values.iter().copied()).tick_values().is_empty(), "{values:?}");
         }
     }

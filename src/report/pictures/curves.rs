@@ -37,7 +37,8 @@ pub fn history(rows: &[EpochRow]) -> Drawn {
     for (index, column) in [0, 1, 2, 3, 4, 7, 8, 9, 5, 6].into_iter().enumerate() {
         let point = |row: &EpochRow| Some(((row.epoch + 1) as f64, row.measured(column)?));
         let points: Vec<_> = rows.iter().filter_map(point).collect();
-        let x = Axis { whole_numbers: true, ticks: 6, ..Axis::around("", rows.iter().map(|row| (row.epoch + 1) as f64)) };
+        let x =
+            Axis { whole_numbers: true, ticks: 6, ..Axis::around("", rows.iter().map(|row| (row.epoch + 1) as f64)) };
         let y = Axis::around("", points.iter().map(|point| point.1));
         let series = vec![
             Series::Dots(if points.len() <= 50 { points.clone() } else { Vec::new() }, BLUE, 3.5),
@@ -57,7 +58,8 @@ pub fn plot_evolution(folder: &Path, names: &[&str], values: &[Vec<f64>], fitnes
     Album::new(folder).add("evolve.png", &|| {
         let (mut image, area) = sheet(names.len(), names.len().clamp(3, 6));
         for (index, name) in names.iter().enumerate() {
-            let points: Vec<_> = values.iter().zip(fitness).map(|(values, &fitness)| (values[index], fitness)).collect();
+            let points: Vec<_> =
+                values.iter().zip(fitness).map(|(values, &fitness)| (values[index], fitness)).collect();
             let title = &format!("{name} = {}", words::significant(points[best].0, 3));
             let x = Axis { ticks: 4, ..Axis::around("", points.iter().map(|point| point.0)) };
             let y = Axis::around("", fitness.iter().copied());
@@ -90,7 +92,8 @@ impl Curve {
     }
 
     fn axes(self) -> (&'static str, &'static str) {
-        [("Recall", "Precision"), ("Confidence", "F1"), ("Confidence", "Precision"), ("Confidence", "Recall")][self as usize]
+        [("Recall", "Precision"), ("Confidence", "F1"), ("Confidence", "Precision"), ("Confidence", "Recall")]
+            [self as usize]
     }
 
     fn of(self, curves: &Curves) -> &[f32] {

@@ -42,7 +42,11 @@ fn counts(image: &mut RgbImage, labels: &[Label], names: &[String]) -> Result<()
     let slot = (f64::from(right - left) / span) as i32;
     let named = slot >= 14;
     let range = middle - span / 2.0..middle + span / 2.0;
-    let x = Axis { ticks: if named { 0 } else { 20 }, whole_numbers: true, ..Axis::new(if named { "" } else { "class" }, range) };
+    let x = Axis {
+        ticks: if named { 0 } else { 20 },
+        whole_numbers: true,
+        ..Axis::new(if named { "" } else { "class" }, range)
+    };
     let highest = counts.iter().copied().max().unwrap_or(0).max(1) as f64;
     let y = Axis { whole_numbers: true, ..Axis::new("", 0.0..highest * 1.1) };
     let bar = |(class, &count): (usize, &usize)| {

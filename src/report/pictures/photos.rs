@@ -48,7 +48,8 @@ fn draw_styled(image: &mut RgbImage, marks: &[(BoxMark, Colour, i32)], text_size
     }
     // Captions come after all boxes, so that no line crosses one.
     for (mark, colour, thickness) in marks.iter().rev() {
-        let name = mark.name.map(|name| font::fit(&font::class_name(name, mark.class), text_size, text_size as i32 * 16));
+        let name =
+            mark.name.map(|name| font::fit(&font::class_name(name, mark.class), text_size, text_size as i32 * 16));
         let parts: Vec<_> = name.into_iter().chain(mark.confidence.map(|value| format!("{value:.2}"))).collect();
         if !parts.is_empty() {
             let [left, top, ..] = rect(mark, *thickness);
@@ -141,7 +142,8 @@ pub fn mistakes(picture: &Picture, names: &[String]) -> RgbImage {
     let missed = picture.labels.iter().filter_map(|mark| wrong(mark, [255, 214, 0]));
     let false_alarms = picture.detections.iter().filter_map(|mark| wrong(mark, [220, 30, 40]));
     let right = picture.detections.iter().filter(|mark| mark.matched);
-    let right = right.map(|mark| (BoxMark { name: None, confidence: None, ..scaled(mark, scale, names) }, [0, 150, 255], 1));
+    let right =
+        right.map(|mark| (BoxMark { name: None, confidence: None, ..scaled(mark, scale, names) }, [0, 150, 255], 1));
     draw_styled(&mut image, &false_alarms.chain(missed).chain(right).collect::<Vec<_>>(), thickness as f32 * 6.0);
     image
 }
@@ -160,7 +162,8 @@ mod tests {
         let drawn = |name| {
             let mut image = RgbImage::new(80, 80);
             draw_boxes(&mut image, &[mark([10.0, 30.0, 60.0, 70.0], name)], 2);
-            [(10, 50), (60, 50), (35, 70), (35, 50), (12, 50), (10, 20)].map(|(x, y)| image.get_pixel(x, y).0 == class_colour(1))
+            [(10, 50), (60, 50), (35, 70), (35, 50), (12, 50), (10, 20)]
+                .map(|(x, y)| image.get_pixel(x, y).0 == class_colour(1))
         };
         assert_eq!(drawn(None), [true, true, true, false, false, false]);
         assert_eq!(drawn(Some("cat")), [true, true, true, false, false, true]);
