@@ -4,11 +4,17 @@ mod arguments;
 mod build;
 mod catalog;
 mod decode;
+mod infer;
+mod network;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub use build::graph;
 pub use catalog::load_spec;
 pub use decode::Decoder;
+pub use infer::{CpuBackend, cpu_forward};
+pub use network::{Layers, training_forward};
 pub use summary::Summary;
 pub use weights::{check_weights, fresh_weights, fuse, transfer};
