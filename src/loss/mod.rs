@@ -4,6 +4,9 @@
 
 mod assign;
 mod numbers;
+mod tensors;
+#[cfg(test)]
+mod tests;
 
 pub use numbers::Sums;
 
