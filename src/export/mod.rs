@@ -1,1 +1,10 @@
-//! Export.
+//! A trained model in other programs' formats: ONNX to run it, safetensors to take its weights back to PyTorch.
+
+mod onnx;
+mod protobuf;
+mod state_dict;
+#[cfg(test)]
+mod tests;
+
+pub use onnx::{Sides, onnx};
+pub use state_dict::safetensors;

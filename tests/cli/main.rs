@@ -3,6 +3,7 @@
 mod datasets;
 mod devices;
 mod downloads;
+mod export;
 mod harness;
 mod models;
 mod reports;

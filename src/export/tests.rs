@@ -1,0 +1,82 @@
+//! The files' structure. `scripts/check_export.py` runs them in ONNX Runtime and OpenCV.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use prost::Message;
+use safetensors::{Dtype, SafeTensors};
+
+use super::protobuf::{Dimension, Model, ValueInfo};
+use super::{Sides, onnx};
+use crate::model;
+use crate::types::graph::Graph;
+use crate::types::spec::ModelSpec;
+use crate::types::weights::Weights;
+
+fn tiny() -> (ModelSpec, Graph, Weights, Vec<String>) {
+    let spec = ModelSpec { nc: 2, ..model::load_spec(Path::new("tiny")).unwrap() };
+    let graph = model::graph(&spec, "tiny").unwrap();
+    let weights = model::fresh_weights(&spec, &graph, 0);
+    (spec, graph, weights, vec!["猫".into(), "it's\\\n".into()])
+}
+
+fn exported(sides: Sides) -> Model {
+    let (_, graph, weights, names) = tiny();
+    Model::decode(&onnx(&graph, &weights, &names, sides).unwrap()[..]).unwrap()
+}
+
+fn described(value: &ValueInfo) -> String {
+    let axis = |axis: &Dimension| if axis.dim_value > 0 { axis.dim_value.to_string() } else { axis.dim_param.clone() };
+    format!("{} {}", value.name, value.kind.tensor_type.shape.dim.iter().map(axis).collect::<Vec<_>>().join(" "))
+}
+
+#[test]
+fn the_graph_has_yolov5s_interface_and_defines_each_value_once_before_its_use() {
+    for (sides, interface) in [
+        (Sides::Fixed([64, 96]), ["images 1 3 64 96", "output0 1 378 7"]),
+        (Sides::Dynamic, ["images batch 3 height width", "output0 batch anchors 7"]),
+    ] {
+        let graph = exported(sides).graph;
+        assert_eq!([&graph.input, &graph.output].map(described), interface);
+        let mut defined = HashSet::from([&graph.input.name]);
+        assert!(graph.initializer.iter().all(|tensor| defined.insert(&tensor.name)));
+        for node in &graph.node {
+            assert!(node.input.iter().all(|input| defined.contains(input)), "{}", node.name);
+            assert!(node.output.iter().all(|output| defined.insert(output)), "{}", node.name);
+        }
+        assert!(defined.contains(&graph.output.name));
+    }
+}
+
+#[test]
+fn class_names_stay_text_in_the_python_literal() {
+    let model = exported(Sides::Dynamic);
+    let metadata: Vec<_> = model.metadata_props.iter().map(|property| (&*property.key, &*property.value)).collect();
+    assert_eq!(metadata, [("stride", "32"), ("names", r"{0: '猫', 1: 'it\'s\\\x0a'}")]);
+}
+
+#[test]
+fn a_graph_over_the_formats_limit_is_refused_before_it_is_built() {
+    let (_, graph, weights, names) = tiny();
+    let error = onnx(&graph, &weights, &names, Sides::Fixed([1 << 16; 2])).map(drop).unwrap_err();
+    assert!(error.to_string().contains("2 GiB"), "{error}");
+}
+
+#[test]
+fn safetensors_hold_every_entry_with_the_description_and_the_names() {
+    let (spec, _, weights, names) = tiny();
+    let bytes = super::safetensors(&spec, &weights, &names).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    assert_eq!(file.len(), weights.len());
+    for (name, tensor) in &weights {
+        let found = file.tensor(name).unwrap();
+        let expected = match name.ends_with("tracked") {
+            true => (Dtype::I64, 1_i64.to_le_bytes().to_vec()),
+            false => (Dtype::F32, tensor.values.iter().flat_map(|value| value.to_le_bytes()).collect()),
+        };
+        assert!(found.shape() == tensor.shape && (found.dtype(), found.data().to_vec()) == expected, "{name}");
+    }
+    let metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
+    assert_eq!(serde_json::from_str::<ModelSpec>(&metadata["yaml"]).unwrap(), spec);
+    assert_eq!(serde_json::from_str::<Vec<String>>(&metadata["names"]).unwrap(), names);
+}
