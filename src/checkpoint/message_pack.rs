@@ -66,7 +66,9 @@ impl<'a> DeserializeSeed<'a> for Reader<'_> {
 
     fn deserialize<D: de::Deserializer<'a>>(self, deserializer: D) -> Result<Value<'a>, D::Error> {
         if self.depth == MAX_DEPTH || self.values_left.get() == 0 {
-            return Err(de::Error::custom(format!("it is over the limit of {MAX_VALUES} values or {MAX_DEPTH} levels")));
+            return Err(de::Error::custom(format!(
+                "it is over the limit of {MAX_VALUES} values or {MAX_DEPTH} levels"
+            )));
         }
         self.values_left.set(self.values_left.get() - 1);
         deserializer.deserialize_any(Self { depth: self.depth + 1, ..self })

@@ -25,7 +25,12 @@ enum Object<'a> {
     Dict(Vec<Id>),
     Global(&'a str, &'a str),
     /// What `callee(*arguments)` would give, with the items and the attributes set on it later.
-    Call { callee: Id, arguments: Id, items: Vec<Id>, state: Option<Id> },
+    Call {
+        callee: Id,
+        arguments: Id,
+        items: Vec<Id>,
+        state: Option<Id>,
+    },
     /// Something kept outside the pickle.
     Persistent(Id),
     /// Bytes, huge integers and the like, which no model needs.

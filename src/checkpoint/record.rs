@@ -104,7 +104,9 @@ fn collect(value: &Value, name: &str, into: &mut Weights) -> Result<(), String> 
         return Ok(());
     }
     let mut member = |key: &str, member: &Value| match name {
-        _ if name.len() + key.len() >= MAX_NAME_BYTES => Err(format!("a name is over the limit of {MAX_NAME_BYTES} bytes")),
+        _ if name.len() + key.len() >= MAX_NAME_BYTES => {
+            Err(format!("a name is over the limit of {MAX_NAME_BYTES} bytes"))
+        }
         "" => collect(member, key, into),
         _ => collect(member, &format!("{name}.{key}"), into),
     };
@@ -120,7 +122,8 @@ fn tensor(data: &Value) -> Option<HostTensor> {
     let (Value::Bytes(bytes), Value::Text("F32")) = (data.get("bytes")?, data.get("dtype")?) else { return None };
     let shape: Vec<usize> = data.field("shape").ok()?;
     let size = shape.iter().try_fold(size_of::<f32>(), |size, &side| size.checked_mul(side))?;
-    (size == bytes.len() && shape.len() <= MAX_RANK).then(|| HostTensor::new(shape, bytemuck::pod_collect_to_vec(bytes)))
+    (size == bytes.len() && shape.len() <= MAX_RANK)
+        .then(|| HostTensor::new(shape, bytemuck::pod_collect_to_vec(bytes)))
 }
 
 #[cfg(test)]

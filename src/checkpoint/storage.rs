@@ -12,6 +12,7 @@ use crate::types::weights::HostTensor;
 const MAX_PICKLE_BYTES: usize = 32 << 20;
 /// What is unpacked and built may be this many times the file, plus the pickle's limit. Half-precision weights need 3.
 const MAX_GROWTH: usize = 8;
+const MAX_UNPACKED_BYTES: usize = u32::MAX as usize;
 
 pub struct Archive<'a> {
     zip: zip::ZipArchive<Cursor<&'a [u8]>>,
@@ -29,7 +30,8 @@ impl<'a> Archive<'a> {
         let Some(root) = roots.min_by_key(|root| root.len()).map(Vec::from) else {
             return Err(Fault::Unsuitable("this zip archive is no PyTorch file; if it holds one, unpack it".into()));
         };
-        let bytes_left = bytes.len().saturating_mul(MAX_GROWTH).saturating_add(MAX_PICKLE_BYTES);
+        let bytes_left =
+            bytes.len().saturating_mul(MAX_GROWTH).saturating_add(MAX_PICKLE_BYTES).min(MAX_UNPACKED_BYTES);
         let mut archive = Self { zip, root, storages: HashMap::new(), bytes_left };
         if archive.find("constants.pkl").is_some() {
             return Err(Fault::Unsuitable("this is a TorchScript export; use the .pt file that training wrote".into()));
@@ -80,7 +82,7 @@ impl<'a> Archive<'a> {
         let storage = &self.storages[view.key];
         let count = view.count(storage.len() / width).ok_or_else(|| format!("{name} lies outside its storage"))?;
         self.bytes_left = (count.checked_mul(size_of::<f32>()).and_then(|bytes| self.bytes_left.checked_sub(bytes)))
-            .ok_or_else(|| format!("its tensors are over the limit of {MAX_GROWTH} times the file's size"))?;
+            .ok_or_else(|| format!("its tensors are over the limit of {MAX_GROWTH} times the file's size, or 4 GiB"))?;
 
         let mut values = Vec::with_capacity(count);
         let mut index = vec![0; view.shape.len()];
@@ -141,7 +143,8 @@ impl<'a> View<'a> {
             return Some(0);
         }
         let mut axes = self.shape.iter().zip(&self.strides);
-        let last = axes.try_fold(self.offset, |last, (side, &stride)| last.checked_add((side - 1).checked_mul(stride)?))?;
+        let last =
+            axes.try_fold(self.offset, |last, (side, &stride)| last.checked_add((side - 1).checked_mul(stride)?))?;
         (last < length).then_some(count)
     }
 }

@@ -1,1 +1,32 @@
-//! Checkpoint.
+//! The released `yolov5n.pt`, read by our own reader.
+
+use std::path::Path;
+
+use crate::{checkpoint, model, support};
+
+#[test]
+fn the_released_file_gives_its_graph_anchors_and_names() {
+    let Some(path) = support::shared("weights/yolov5n.pt") else { return };
+    let found = checkpoint::load(&path).unwrap();
+    let graph = model::graph(&found.spec, "yolov5n.pt").unwrap();
+    assert_eq!(graph, model::graph(&model::load_spec(Path::new("yolov5n")).unwrap(), "yolov5n").unwrap());
+    model::check_weights(&graph, &found.weights, "yolov5n.pt").unwrap();
+    assert_eq!(found.weights.len(), 349);
+    assert_eq!(found.weights["model.24.anchors"].values[..4], [10.0, 13.0, 16.0, 30.0].map(|pixels| pixels / 8.0));
+    assert_eq!((found.names.len(), &*found.names[0], &*found.names[79]), (80, "person", "toothbrush"));
+}
+
+#[test]
+fn converted_weights_are_unchanged_and_transfer_343_of_349_items() {
+    let Some(path) = support::shared("weights/yolov5n.pt") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let (original, converted) = (checkpoint::load(&path).unwrap(), folder.path().join("yolov5n.mpk"));
+    original.save(&converted).unwrap();
+    let mut found = checkpoint::load_for_transfer(&converted).unwrap();
+    assert!(found == original);
+
+    found.spec.nc = 3;
+    let graph = model::graph(&found.spec, "yolov5n.mpk").unwrap();
+    let mut fresh = model::fresh_weights(&found.spec, &graph, 0);
+    assert_eq!((model::transfer(&found.weights, &mut fresh, &graph, true), fresh.len()), (343, 349));
+}
