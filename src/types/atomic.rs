@@ -9,6 +9,7 @@ use std::time::Duration;
 use crate::error::{Error, Result};
 
 const DRAFT_SUFFIX: &str = ".partial";
+const GRACE: Duration = Duration::from_secs(10);
 
 /// Has `write` fill a draft beside `path`, flushes the draft to the disk and renames it. The folder must exist.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -53,7 +54,7 @@ fn rename(from: &Path, to: &Path) -> io::Result<()> {
             result => return result,
         }
     }
-    fs::rename(from, to)
+    fs::rename(from, to).map_err(|error| io::Error::other(format!("{error}; close any program that has it open")))
 }
 
 /// A killed writer leaves its draft behind, and drafts of checkpoints are large.
@@ -61,8 +62,9 @@ fn remove_abandoned_drafts(folder: &Path, prefix: &str) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let name = name.to_string_lossy();
-        // An empty draft may be one that its writer is just about to lock.
-        let abandoned = |file: File| file.metadata().is_ok_and(|data| data.len() > 0) && file.try_lock().is_ok();
+        // A new draft may be one that its writer is about to lock, or on Windows about to rename.
+        let is_old = |data: fs::Metadata| data.modified().is_ok_and(|time| time.elapsed().is_ok_and(|age| age > GRACE));
+        let abandoned = |file: File| file.metadata().is_ok_and(is_old) && file.try_lock().is_ok();
         if name.starts_with(prefix) && name.ends_with(DRAFT_SUFFIX) && File::open(entry.path()).is_ok_and(abandoned) {
             let _ = fs::remove_file(entry.path());
         }
@@ -99,6 +101,9 @@ mod tests {
         replace(&path, |outer| {
             outer.write_all(b"outer")?;
             outer.flush()?;
+            for draft in names(folder.path()) {
+                File::options().write(true).open(folder.path().join(draft))?.set_modified(std::time::UNIX_EPOCH)?;
+            }
             replace(&path, |inner| inner.write_all(b"inner")).map_err(io::Error::other)
         })
         .unwrap();
