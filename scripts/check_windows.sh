@@ -64,7 +64,13 @@ under_wine() {
     mingw_std "$target" "$sysroot"
     CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $sysroot" \
         cargo build --locked "${profile[@]}" --target "$target"
-    python3 scripts/windows_smoke.py "$CARGO_TARGET_DIR/$target/windows/yolotrain.exe"
+    local built="$CARGO_TARGET_DIR/$target/windows"
+    # Rust asks Windows 10 for random numbers through a library that Wine 8 does not have.
+    x86_64-w64-mingw32-gcc -shared -x c -o "$built/bcryptprimitives.dll" - <<'EOF'
+char SystemFunction036(void *bytes, unsigned count);
+__declspec(dllexport) int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
+EOF
+    python3 scripts/windows_smoke.py "$built/yolotrain.exe"
 }
 
 case "${1:-}" in
