@@ -25,7 +25,10 @@ pub fn run(args: Args) -> Result<()> {
     let input = super::weights::find(&args.input, &args.network.network())?;
     // The result has no training state, so writing it over a resumable file would lose a run.
     if output.is_file() && checkpoint::load(&output).is_ok_and(|existing| existing.training.is_some()) {
-        return Err(Error::input(format!("{}: it holds a run's training state; name another output", output.display())));
+        return Err(Error::input(format!(
+            "{}: it holds a run's training state; name another output",
+            output.display()
+        )));
     }
     let checkpoint = checkpoint::Checkpoint { training: None, ..checkpoint::load(&input)? };
     let graph = model::graph(&checkpoint.spec, input.display())?;

@@ -130,7 +130,8 @@ fn follow(saved: &Saved, request: &Request, search: Search) -> Result<Option<Cho
 /// Ranks take turns among the candidates of the best kind on one API, since another API shows the same cards again.
 fn take_turn<'a>(candidates: impl Iterator<Item = &'a Listed> + Clone, rank: usize) -> Option<Choice> {
     let best = &candidates.clone().min_by_key(|listed| listed.description.kind)?.description;
-    let peers: Vec<_> = candidates.filter(|it| (it.description.kind, it.description.api) == (best.kind, best.api)).collect();
+    let peers: Vec<_> =
+        candidates.filter(|it| (it.description.kind, it.description.api) == (best.kind, best.api)).collect();
     Some(Choice::Adapter(peers[rank % peers.len()].clone()))
 }
 
@@ -194,12 +195,17 @@ mod tests {
             let find = |api: Api| {
                 self.started_dx12.set(api == Api::Dx12);
                 let info = wgpu::AdapterInfo::new(wgpu::DeviceType::Other, wgpu::Backend::Vulkan);
-                let describe =
-                    |&(name, kind): &(&str, Kind)| Description { name: name.into(), kind, ..Description::new(&info, api) };
+                let describe = |&(name, kind): &(&str, Kind)| Description {
+                    name: name.into(),
+                    kind,
+                    ..Description::new(&info, api)
+                };
                 self.adapters[api as usize].iter().map(describe).collect()
             };
             let request = Request { device: device.into(), api: None, local_rank };
-            choose_from(&request, self.saved.as_ref(), &|enough| Ok(list_from(&[Api::Vulkan, Api::Dx12], &find, enough)))
+            choose_from(&request, self.saved.as_ref(), &|enough| {
+                Ok(list_from(&[Api::Vulkan, Api::Dx12], &find, enough))
+            })
         }
 
         fn adapter(&self, device: &str, local_rank: Option<usize>) -> Description {

@@ -52,7 +52,8 @@ pub fn start() -> Arc<Keeper> {
         config.environment.records.level = cubecl::records::RecordLevel::Off;
         config.compilation.cache = cache.is_some();
         // The default would put a database under any Cargo project that the user stands in.
-        config.environment.path = cache.as_ref().map_or(CacheConfig::Global, |it| CacheConfig::Directory(it.work.clone()));
+        config.environment.path =
+            cache.as_ref().map_or(CacheConfig::Global, |it| CacheConfig::Directory(it.work.clone()));
         // A program that uses us as a library may have configured CubeCL already; then the cache is its own affair.
         if !CubeClRuntimeConfig::try_set(config) {
             return None;
@@ -81,7 +82,9 @@ impl Cache {
         let root = std::path::absolute(root).map_err(failed)?;
         fs::create_dir_all(&root).map_err(failed)?;
         for slot in 0..WORK_FOLDERS {
-            let lock = File::create(root.join(format!("work{slot}.lock"))).map_err(failed)?;
+            let lock =
+                File::options().create(true).truncate(false).write(true).open(root.join(format!("work{slot}.lock")));
+            let lock = lock.map_err(failed)?;
             if lock.try_lock().is_ok() {
                 let work = root.join(format!("work{slot}"));
                 let _ = fs::remove_dir_all(&work).or_else(|_| fs::remove_file(&work));

@@ -9,7 +9,9 @@ mod wgsl;
 
 use std::sync::Arc;
 
+pub use choice::no_gpu_cure;
 pub use description::{Api, Description, Kind};
+pub use kernel_cache::build_id;
 pub use saved::Saved;
 
 use crate::error::Result;
@@ -64,7 +66,11 @@ pub fn open(request: &Request) -> Result<Compute> {
                 let name = &listed.description.name;
                 tracing::warn!("{name} is a software adapter, NOT A GPU: it runs on the CPU, slower than --device cpu");
             }
-            Adapter::of(&listed).open(listed.description.index).map(Compute::Gpu)
+            let gpu = Adapter::of(&listed).open(listed.description.index)?;
+            if gpu.description.api == Api::Dx12 && !gpu.description.f16 {
+                tracing::info!("For mixed precision on DX12, put Microsoft's dxcompiler.dll beside yolotrain.exe");
+            }
+            Ok(Compute::Gpu(gpu))
         }
     }
 }
@@ -86,8 +92,6 @@ pub fn resolve(request: &Request) -> Result<Option<Description>> {
         Choice::Cpu | Choice::NoGpu(_) => None,
     })
 }
-
-pub use choice::no_gpu_cure;
 
 /// One adapter for all the tests of a process: a GPU if there is one, else software Vulkan.
 #[cfg(test)]

@@ -1,3 +1,4 @@
 //! Train.
 
 pub mod cpu;
+pub mod verify;

@@ -1,1 +1,140 @@
-//! Devices.
+//! Choosing a device, `doctor`, the kernel cache, the shaders that DX12 gets, and `convert`.
+
+use std::process::Command;
+
+use naga::back::hlsl;
+use serde_json::Value;
+
+use crate::harness::{Outcome, Scratch};
+use crate::support;
+
+/// Also hides the adapters of other APIs, where there are any.
+fn without_drivers(scratch: &Scratch, args: &[&str]) -> Outcome {
+    let nothing = scratch.path("no driver.json");
+    let api: &[&str] = if cfg!(target_os = "macos") { &[] } else { &["--api", "vulkan"] };
+    Outcome::of(scratch.command(args).args(api).env("VK_DRIVER_FILES", &nothing).env("VK_ICD_FILENAMES", &nothing))
+}
+
+fn listing(scratch: &Scratch) -> Value {
+    serde_json::from_str(&scratch.run(&["devices", "--json"]).succeeded().stdout).unwrap()
+}
+
+/// The first adapter that `wanted` accepts. Skips the test if there is none.
+fn adapter(scratch: &Scratch, what: &str, wanted: impl Fn(&Value) -> bool) -> Option<Value> {
+    let listing = listing(scratch);
+    let found = listing["devices"].as_array().unwrap().iter().find(|it| it["error"].is_null() && wanted(it));
+    if found.is_none() {
+        support::skip(&format!("no {what}"));
+    }
+    found.cloned()
+}
+
+fn doctor(scratch: &Scratch, adapter: &Value) -> Command {
+    scratch.command(&["doctor", "--cfg", "tiny", "--device", &adapter["index"].to_string()])
+}
+
+#[test]
+#[cfg_attr(target_os = "macos", ignore = "Metal cannot be hidden")]
+fn without_a_gpu_each_command_gives_the_cure() {
+    let scratch = Scratch::new();
+    assert!(without_drivers(&scratch, &["devices"]).succeeded().stdout.contains("No GPU found, so auto takes the CPU"));
+    without_drivers(&scratch, &["doctor"]).failed(2, &["no GPU found", "Windows"]);
+    without_drivers(&scratch, &["devices", "--use", "gpu"]).failed(2, &["no GPU found"]);
+    assert!(!scratch.path("config/device.json").exists());
+}
+
+#[test]
+fn an_unknown_device_is_an_error_that_lists_the_known_ones() {
+    let scratch = Scratch::new();
+    let Some(known) = adapter(&scratch, "adapter", |_| true) else { return };
+    scratch.run(&["doctor", "--device", "voodoo"]).failed(2, &["voodoo", known["name"].as_str().unwrap(), "cpu"]);
+    let foreign = if cfg!(target_os = "macos") { "dx12" } else { "metal" };
+    scratch.run(&["doctor", "--api", foreign]).failed(2, &["--api", "does not exist on this system"]);
+}
+
+#[test]
+fn auto_never_takes_a_software_adapter() {
+    let scratch = Scratch::new();
+    let Some(software) = adapter(&scratch, "software adapter", |it| it["kind"] == "software") else { return };
+    assert_eq!(software["auto"], false);
+    assert_ne!(listing(&scratch)["auto"], software["index"]);
+    assert!(scratch.run(&["devices"]).succeeded().stdout.contains("not a GPU"));
+}
+
+#[test]
+fn a_choice_is_saved_survives_damage_and_is_forgotten() {
+    let scratch = Scratch::new();
+    let Some(first) = adapter(&scratch, "adapter", |_| true) else { return };
+    scratch.run(&["devices", "--use", &first["name"].as_str().unwrap()[..6].to_uppercase()]).succeeded();
+    assert_eq!(listing(&scratch)["saved"]["name"], first["name"]);
+    scratch.write("config/device.json", "{\"name\": ");
+    assert!(scratch.run(&["devices"]).succeeded().stderr.contains("ignoring the saved device"));
+    scratch.run(&["devices", "--use", "auto"]).succeeded();
+    assert!(!scratch.path("config/device.json").exists());
+}
+
+#[test]
+fn two_doctors_at_once_pass_and_a_third_compiles_nothing() {
+    let scratch = Scratch::new();
+    let Some(adapter) = adapter(&scratch, "SPIR-V adapter", |it| it["shader_language"] == "SPIR-V") else { return };
+    let compiles = |log: &str| {
+        let log = scratch.write(log, "");
+        let report = Outcome::of(doctor(&scratch, &adapter).env("CUBECL_DEBUG_LOG", &log)).succeeded().stdout;
+        for part in [adapter["driver"].as_str().unwrap(), "PASS: all", "largest error", "speed-up"] {
+            assert!(report.contains(part), "no {part:?} in:\n{report}");
+        }
+        std::fs::read_to_string(log).unwrap().contains("[START_KERNEL_COMPILATION]")
+    };
+    let cold = std::thread::scope(|scope| {
+        [scope.spawn(|| compiles("first.log")), scope.spawn(|| compiles("second.log"))].map(|it| it.join().unwrap())
+    });
+    assert!(cold.contains(&true));
+    assert!(!compiles("third.log"));
+}
+
+/// DX12 gets WGSL, which naga turns into HLSL: for shader model 5.1 with FXC, and for 6.2 or later, with f16, with DXC.
+#[test]
+fn the_wgsl_kernels_are_right_and_become_hlsl() {
+    let scratch = Scratch::new();
+    let Some(adapter) = adapter(&scratch, "Vulkan adapter", |it| it["api"] == "vulkan") else { return };
+    let mut doctor = doctor(&scratch, &adapter);
+    doctor.env("YOLOTRAIN_WGSL", "1").env("CUBECL_DEBUG_LOG", scratch.path("kernels.log"));
+    assert!(Outcome::of(&mut doctor).succeeded().stdout.contains("WGSL"));
+
+    let log = scratch.read("kernels.log");
+    let sources: Vec<_> = log.split("```wgsl").skip(1).map(|rest| rest.split_once("```").unwrap().0).collect();
+    assert!(sources.len() > 10, "only {} kernels were logged", sources.len());
+    for source in sources {
+        translate(source).unwrap_or_else(|error| panic!("{error:?} in:\n{source}"));
+    }
+}
+
+fn translate(source: &str) -> Result<(), Box<dyn std::error::Error>> {
+    use naga::valid::{Capabilities, ValidationFlags, Validator};
+    let module = naga::front::wgsl::parse_str(source)?;
+    let half = module.types.iter().any(|(_, ty)| ty.inner.scalar() == Some(naga::Scalar::F16));
+    let (capabilities, shader_model) = match half {
+        true => (Capabilities::SHADER_FLOAT16, hlsl::ShaderModel::V6_2),
+        false => (Capabilities::empty(), hlsl::ShaderModel::V5_1),
+    };
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
+    let (options, pipeline) = (hlsl::Options { shader_model, ..Default::default() }, Default::default());
+    let written = hlsl::Writer::new(&mut String::new(), &options, &pipeline).write(&module, &info, None)?;
+    Ok(written.entry_point_names.into_iter().try_for_each(|name| name.map(drop))?)
+}
+
+#[test]
+fn convert_writes_an_mpk_whose_damage_is_noticed() {
+    let Some(original) = support::shared("weights/yolov5n.pt") else { return };
+    let scratch = Scratch::new();
+    scratch.write("mine.pt", std::fs::read(original).unwrap());
+    let said = scratch.run(&["convert", "mine.mpk", "out/copy.mpk"]).succeeded();
+    assert!(said.stderr.contains("using mine.pt") && said.stdout.contains("80 classes, 349 items"), "{}", said.stdout);
+    scratch.run(&["convert", "mine.pt", "mine.onnx"]).failed(2, &["mine.onnx", "export"]);
+    scratch.run(&["convert", "other.pt"]).failed(2, &["other.pt", "other.mpk"]);
+
+    let mut bytes = std::fs::read(scratch.path("out/copy.mpk")).unwrap();
+    bytes[1 << 20] ^= 1;
+    scratch.write("out/last.mpk", bytes);
+    scratch.run(&["convert", "out/last.mpk", "again.mpk"]).failed(2, &["last.mpk", "checksum", "copy.mpk"]);
+}

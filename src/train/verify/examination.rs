@@ -94,7 +94,7 @@ impl Product {
             return Err(Error::failed("its result has the wrong size"));
         }
         // Value by value: one wrong result among a million must show.
-        let errors = self.expected.iter().zip(found).map(|(&right, found)| (found - right).abs() / right.abs().max(1.0));
+        let errors = self.expected.iter().zip(found).map(|(&right, found)| (found - right) / right.abs().max(1.0));
         let error = errors.map(f32::abs).max_by(f32::total_cmp).unwrap_or_default().into();
         let verdict = Verdict { what: "the product".into(), error, tolerance: if path.mixed { 2e-3 } else { 1e-5 } };
         Ok(Measured { verdict, seconds: Some([seconds, self.cpu_seconds]) })

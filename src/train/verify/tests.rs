@@ -42,7 +42,8 @@ fn a_wrong_path_gives_way_to_the_next_and_only_passes_are_remembered() {
 #[test]
 fn a_device_whose_every_path_is_wrong_or_crashes_is_refused() {
     let (graph, folder) = (tiny(), tempfile::tempdir().unwrap());
-    let start = |path: gpu::Path, trial: &Trial| if path.mixed { panic!("a driver's fault") } else { dropped_tap(trial) };
+    let start =
+        |path: gpu::Path, trial: &Trial| if path.mixed { panic!("a driver's fault") } else { dropped_tap(trial) };
     let memory = Memory { folder: folder.path(), device: "" };
     assert_eq!(first_passing(&[MATRIX, PLAIN], &graph, &memory, &start).unwrap(), None);
 }
@@ -57,7 +58,9 @@ fn a_fault_in_any_one_result_fails_even_the_tolerances_of_mixed_precision() {
     }
     let faults: [(&str, &dyn Fn(&mut Outcome)); 6] = [
         ("the losses", &|it| it.losses.iter_mut().for_each(|loss| *loss *= 1.1)),
-        ("model.0.conv.weight", &|it| values(&mut it.gradients, "model.0.conv.weight").iter_mut().for_each(|g| *g /= 2.0)),
+        ("model.0.conv.weight", &|it| {
+            values(&mut it.gradients, "model.0.conv.weight").iter_mut().for_each(|g| *g /= 2.0)
+        }),
         ("model.13.cv2.conv.weight", &|it| values(&mut it.gradients, "model.13.cv2.conv.weight").rotate_left(1)),
         ("model.14.m.2.bias", &|it| values(&mut it.gradients, "model.14.m.2.bias")[0] = f32::NAN),
         ("model.1.bn.running_var", &|it| values(&mut it.model, "model.1.bn.running_var").reverse()),
