@@ -48,8 +48,8 @@ mingw_std() {
     conda_package rust-src "$source"
     mkdir -p "$into"
     RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zforce-unstable-if-unmarked -Awarnings" CARGO_TARGET_DIR="$sysroot/build" \
-        cargo build --locked --release --config profile.release.opt-level=1 --target "$target" \
-        --manifest-path "$library/sysroot/Cargo.toml" --features backtrace
+        cargo build --locked --release --config profile.release.opt-level=0 --config profile.release.debug=0 \
+        --target "$target" --manifest-path "$library/sysroot/Cargo.toml" --features backtrace
     cp "$sysroot/build/$target/release/deps/"*.rlib "$into"
     for object in rsbegin rsend; do
         RUSTC_BOOTSTRAP=1 rustc --target "$target" --emit obj -o "$into/$object.o" "$library/rtstartup/$object.rs"
