@@ -5,6 +5,9 @@ use std::path::{Path, PathBuf};
 use super::{EpochRow, Unsaved, replace, replace_or_explain, words};
 use crate::error::Result;
 
+/// Gets the rows when `results.csv` is held open to the end.
+const STAND_IN: &str = "results-complete.csv";
+
 pub struct ResultsCsv {
     path: PathBuf,
     /// The newest text, while the file is held open and lacks it.
@@ -20,6 +23,8 @@ impl ResultsCsv {
         let text = text(rows);
         match replace(&self.path, text.as_bytes()) {
             Ok(()) => {
+                // An earlier start may have left one, which now lacks rows.
+                let _ = std::fs::remove_file(self.path.with_file_name(STAND_IN));
                 if self.waiting.take().is_some() {
                     tracing::info!("{} is up to date again", self.path.display());
                 }
@@ -39,7 +44,7 @@ impl ResultsCsv {
     pub fn close(&mut self) {
         let Some(text) = self.waiting.take() else { return };
         if replace(&self.path, text.as_bytes()).is_err() {
-            let other = self.path.with_file_name("results-complete.csv");
+            let other = self.path.with_file_name(STAND_IN);
             match replace_or_explain(&other, text.as_bytes()) {
                 Ok(()) => {
                     tracing::warn!("{} is still held open; all rows are in {}", self.path.display(), other.display())
