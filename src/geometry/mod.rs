@@ -114,6 +114,11 @@ impl<S: Copy> Rect<S> {
         self.map(|x| x.clamp(0.0, width), |y| y.clamp(0.0, height))
     }
 
+    /// Kept just inside an image of `size`, so that its centre falls in a cell of every grid.
+    pub fn inside(self, size: Size) -> Self {
+        self.clipped(size.width as f32 - 0.001, size.height as f32 - 0.001)
+    }
+
     /// The same box in another space, given an increasing map for each axis.
     pub fn map<T: Copy>(self, x: impl Fn(f32) -> f32, y: impl Fn(f32) -> f32) -> Rect<T> {
         Rect::new(x(self.x1), y(self.y1), x(self.x2), y(self.y2))

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::io::Read;
+use std::marker::PhantomData;
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
@@ -81,6 +82,11 @@ pub fn parse_yaml(text: &str, origin: &str) -> Result<serde_yaml::Value> {
 /// Like [`parse_yaml`], straight into `T`: a value of the wrong type is reported with its line,
 /// and a `String` field gets a scalar as it was written, even `007` or `true`.
 pub fn parse_yaml_as<T: DeserializeOwned>(text: &str, origin: &str) -> Result<T> {
+    parse_yaml_with(PhantomData, text, origin)
+}
+
+/// Like [`parse_yaml_as`], for a reader that has state.
+pub fn parse_yaml_with<T>(seed: impl for<'de> DeserializeSeed<'de, Value = T>, text: &str, origin: &str) -> Result<T> {
     if text.len() as u64 > YAML_LIMIT {
         return Err(Error::input(format!(
             "{origin}: larger than the limit of 1 MiB for YAML; check that it is the right file"
@@ -91,7 +97,7 @@ pub fn parse_yaml_as<T: DeserializeOwned>(text: &str, origin: &str) -> Result<T>
     let text = text.replace('\t', "    ").replace('\u{a0}', " ");
     let budget = Budget { bytes: &Cell::new(MAX_EXPANDED_BYTES), depth: 0 };
     budget.deserialize(serde_yaml::Deserializer::from_str(&text)).map_err(|error| yaml_error(&error, origin))?;
-    serde_yaml::from_str(&text).map_err(|error| yaml_error(&error, origin))
+    seed.deserialize(serde_yaml::Deserializer::from_str(&text)).map_err(|error| yaml_error(&error, origin))
 }
 
 fn yaml_error(error: &serde_yaml::Error, origin: &str) -> Error {
