@@ -1,1 +1,76 @@
-//! Data.
+//! Datasets: their descriptions, labels and images, augmentation, batches and autoanchor.
+//!
+//! A [`DataConfig`] says where the splits are. Scanning it gives a [`Dataset`] of checked labels. An [`ImageSource`]
+//! serves one split's pixels to a [`Loader`] for training or a [`ValSet`] for validation. Datasets are only ever read.
+
+mod anchors;
+mod augment;
+mod builtin;
+mod config;
+mod dataset;
+mod labels;
+mod loader;
+mod pixels;
+mod plan;
+mod problems;
+mod scan;
+mod shapes;
+mod source;
+#[cfg(test)]
+mod tests;
+mod validation;
+
+pub use anchors::autoanchor;
+pub use augment::Augment;
+pub use builtin::{DEMO, Public, datasets_dir};
+pub use config::{DataConfig, Task};
+pub use dataset::{CocoBox, Dataset, ImageId, Sample, ScanOptions, Split};
+pub use loader::{Loader, default_workers};
+pub use pixels::{is_image, letterbox_image, load_image, resize_bilinear};
+pub use plan::LoaderSettings;
+pub use problems::Problem;
+pub use shapes::write_shapes;
+pub use source::{Cache, ImageSource};
+pub use validation::{ValBatch, ValImage, ValSet};
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use rayon::prelude::*;
+
+/// Hears of long work: what it is, how many items are done, and how many there are. Called from several threads.
+pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
+
+/// `work(0)`, `work(1)`, ... on all cores.
+fn map_with_progress<T: Send>(
+    what: &str,
+    count: usize,
+    progress: Progress,
+    work: impl Fn(usize) -> T + Sync,
+) -> Vec<T> {
+    let done = AtomicUsize::new(0);
+    let step = |index| {
+        let result = work(index);
+        progress(what, done.fetch_add(1, Ordering::Relaxed) + 1, count);
+        result
+    };
+    (0..count).into_par_iter().map(step).collect()
+}
+
+/// What random numbers are drawn for. Each use has its own stream, so none shifts another.
+#[derive(Clone, Copy)]
+enum Stream {
+    Order,
+    Sample,
+    Scale,
+    Quad,
+    Anchors,
+    Shapes,
+}
+
+/// The random numbers of one item of one epoch of one run.
+fn random(seed: u64, stream: Stream, epoch: usize, item: usize) -> ChaCha8Rng {
+    let words = [seed, stream as u64, epoch as u64, item as u64].map(u64::to_le_bytes);
+    ChaCha8Rng::from_seed(bytemuck::cast(words))
+}

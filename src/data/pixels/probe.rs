@@ -1,0 +1,96 @@
+//! What a scan learns of an image from its two ends. Only a file that looks cut off is decoded.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::decode::{Fault, guarded, open, open_jpeg, read_file, turned, upright};
+use crate::geometry::Size;
+
+const MIN_SIDE: usize = 10;
+const TAIL_BYTES: u64 = 1024;
+const JPEG_END: [u8; 2] = [0xff, 0xd9];
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Probe {
+    /// After EXIF rotation.
+    width: u32,
+    height: u32,
+    /// It ends early, but what there is can be decoded.
+    pub cut_off: bool,
+    /// Equal for copies of one file, and seldom for others.
+    pub fingerprint: u64,
+}
+
+impl Probe {
+    pub fn size(self) -> Size {
+        Size::new(self.width as usize, self.height as usize)
+    }
+}
+
+struct Ends {
+    length: u64,
+    head: Vec<u8>,
+    tail: Vec<u8>,
+}
+
+impl Ends {
+    /// Leaves the file at its start.
+    fn of(mut file: &File) -> io::Result<Self> {
+        let (length, mut head, mut tail) =
+            (file.metadata()?.len(), Vec::new(), Vec::with_capacity(TAIL_BYTES as usize));
+        file.take(8).read_to_end(&mut head)?;
+        file.seek(SeekFrom::Start(length.saturating_sub(TAIL_BYTES)))?;
+        file.take(TAIL_BYTES).read_to_end(&mut tail)?;
+        file.rewind()?;
+        Ok(Self { length, head, tail })
+    }
+
+    /// Whether the file ends where its format says. TIFF does not say.
+    fn look_whole(&self) -> bool {
+        let has =
+            |stated: [u8; 4], extra: u64| (64..=self.length).contains(&(u64::from(u32::from_le_bytes(stated)) + extra));
+        match self.head[..] {
+            [0xff, 0xd8, ..] => self.tail.ends_with(&JPEG_END),
+            [0x89, b'P', ..] => self.tail.windows(4).any(|chunk| chunk == b"IEND"),
+            [b'B', b'M', a, b, c, d, ..] => has([a, b, c, d], 0),
+            [b'R', b'I', b'F', b'F', a, b, c, d] => has([a, b, c, d], 8),
+            _ => false,
+        }
+    }
+}
+
+pub fn probe(path: &Path) -> Result<Probe, Fault> {
+    let file = File::open(path).map_err(|cause| cause.to_string())?;
+    let ends = Ends::of(&file).map_err(|cause| cause.to_string())?;
+    if ends.head.starts_with(b"version ") {
+        return Err("it is a Git LFS pointer, so run `git lfs pull`".into());
+    } else if ends.length == 0 {
+        return Err("the file is empty".into());
+    }
+    let (is_jpeg, mut reader) = (ends.head.starts_with(&[0xff, 0xd8]), BufReader::new(file));
+    let size = guarded(|| match is_jpeg {
+        true => open_jpeg(&mut reader).map(|(_, size, orientation)| turned(size, orientation)),
+        false => open(&mut reader).map(|(_, size, orientation)| turned(size, orientation)),
+    })?;
+    if size.width.min(size.height) < MIN_SIDE {
+        return Err(format!("it is {}x{}, but each side must have {MIN_SIDE} pixels", size.width, size.height));
+    }
+    let mut cut_off = false;
+    if !ends.look_whole() {
+        if is_jpeg {
+            // Phones append videos and notes, so the end may be anywhere after the headers and their thumbnail.
+            let mut bytes = Vec::new();
+            read_file(path, &mut bytes)?;
+            let scan = reader.stream_position().unwrap_or(0) as usize;
+            cut_off = !bytes.get(scan..).unwrap_or_default().windows(2).any(|marker| marker == JPEG_END);
+        }
+        if cut_off || !is_jpeg {
+            upright(path).map_err(|cause| format!("it is cut off or damaged: {cause}"))?;
+        }
+    }
+    let fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&ends.tail, ends.length);
+    Ok(Probe { width: size.width as u32, height: size.height as u32, cut_off, fingerprint })
+}
