@@ -1,0 +1,110 @@
+//! The loss's formulas for one prediction, each with its derivative.
+
+use cubecl::prelude::*;
+
+use super::view::{Quad, splat};
+
+const EPSILON: f32 = 1e-7;
+/// `4 / pi^2`.
+const ASPECT: f32 = 4.0 / (std::f32::consts::PI * std::f32::consts::PI);
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Criterion {
+    pub positive_weight: f32,
+    /// The focal exponent, or 0.
+    pub gamma: f32,
+}
+
+#[cube]
+pub fn sigmoid(logit: f32) -> f32 {
+    1.0 / (1.0 + min(-logit, 80.0).exp())
+}
+
+/// Binary cross-entropy, and its slope by the logit.
+#[cube]
+pub fn cross_entropy(logit: f32, target: f32, criterion: &Criterion) -> (f32, f32) {
+    let yes = sigmoid(logit);
+    let no = sigmoid(-logit);
+    // ln(1 + e), by its series where a GPU's logarithm would lose e's digits.
+    let e = (-logit.abs()).exp();
+    let tail = select(e < 0.03, e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - e * 0.25))), (1.0 + e).ln());
+    let positive = criterion.positive_weight * target;
+    // Written with `abs`, not `max`, so that a NaN reaches the loss.
+    let above = 0.5 * (logit.abs() + logit);
+    let below = 0.5 * (logit.abs() - logit);
+    let mut loss = positive * (below + tail) + (1.0 - target) * (above + tail);
+    let mut slope = (1.0 - target) * yes - positive * no;
+    if criterion.gamma > 0.0 {
+        let miss = max(target * no + (1.0 - target) * yes, 1e-30);
+        let focus = (0.75 - 0.5 * target) * (criterion.gamma * miss.ln()).exp();
+        slope = focus * (slope + loss * criterion.gamma * (1.0 - 2.0 * target) * yes * no / miss);
+        loss *= focus;
+    }
+    (loss, slope)
+}
+
+/// Two boxes along one axis: the length that they share and the length that holds both, each with its slope by the
+/// first box's centre and size.
+#[derive(CubeType)]
+struct Axis {
+    shared: f32,
+    shared_by_centre: f32,
+    shared_by_size: f32,
+    hull: f32,
+    hull_by_centre: f32,
+    hull_by_size: f32,
+}
+
+#[cube]
+fn axis(first: Quad, second: Quad, #[comptime] index: usize) -> Axis {
+    let low = first.extract(index) - 0.5 * first.extract(comptime!(index + 2));
+    let high = first.extract(index) + 0.5 * first.extract(comptime!(index + 2));
+    let other_low = second.extract(index) - 0.5 * second.extract(comptime!(index + 2));
+    let other_high = second.extract(index) + 0.5 * second.extract(comptime!(index + 2));
+    let high_inside = f32::cast_from(high < other_high);
+    let low_inside = f32::cast_from(low > other_low);
+    let shared = min(high, other_high) - max(low, other_low);
+    let touching = f32::cast_from(shared >= 0.0);
+    Axis {
+        shared: max(shared, 0.0),
+        shared_by_centre: touching * (high_inside - low_inside),
+        shared_by_size: touching * 0.5 * (high_inside + low_inside),
+        hull: max(high, other_high) - min(low, other_low),
+        hull_by_centre: low_inside - high_inside,
+        hull_by_size: 1.0 - 0.5 * (high_inside + low_inside),
+    }
+}
+
+/// The CIoU of two boxes given as centre and size, and its slope by the first box.
+#[cube]
+pub fn complete_iou(predicted: Quad, target: Quad) -> (f32, Quad) {
+    let across = axis(predicted, target, 0usize);
+    let down = axis(predicted, target, 1usize);
+    let width = predicted.extract(2usize);
+    let height = predicted.extract(3usize);
+    let shared = across.shared * down.shared;
+    let union = width * height + target.extract(2usize) * target.extract(3usize) - shared + EPSILON;
+    let iou = shared / union;
+    let apart_x = predicted.extract(0usize) - target.extract(0usize);
+    let apart_y = predicted.extract(1usize) - target.extract(1usize);
+    let diagonal = across.hull * across.hull + down.hull * down.hull + EPSILON;
+    let distance = (apart_x * apart_x + apart_y * apart_y) / diagonal;
+    let turn = (target.extract(2usize) / target.extract(3usize)).atan() - (width / max(height, 1e-30)).atan();
+    let aspect = ASPECT * turn * turn;
+    let alpha = aspect / (aspect - iou + (1.0 + EPSILON));
+
+    let by_shared = (1.0 + iou) / union;
+    let by_area = -iou / union;
+    let by_hull = 2.0 * distance / diagonal;
+    let by_turn = 2.0 * alpha * ASPECT * turn / max(width * width + height * height, 1e-30);
+    let x = by_shared * down.shared * across.shared_by_centre + by_hull * across.hull * across.hull_by_centre;
+    let y = by_shared * across.shared * down.shared_by_centre + by_hull * down.hull * down.hull_by_centre;
+    let w = by_shared * down.shared * across.shared_by_size + by_hull * across.hull * across.hull_by_size;
+    let h = by_shared * across.shared * down.shared_by_size + by_hull * down.hull * down.hull_by_size;
+    let mut slope = splat(0.0);
+    slope.insert(0usize, x - 2.0 * apart_x / diagonal);
+    slope.insert(1usize, y - 2.0 * apart_y / diagonal);
+    slope.insert(2usize, w + (by_area + by_turn) * height);
+    slope.insert(3usize, h + (by_area - by_turn) * width);
+    (iou - distance - alpha * aspect, slope)
+}

@@ -1,0 +1,359 @@
+//! The one ordered line of work to a GPU: buffers, transfers, launches and replays.
+
+use std::cell::Cell;
+use std::future::Future;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
+use cubecl::MemoryAllocationMode;
+use cubecl::bytes::Bytes;
+use cubecl::client::{Client, Graph};
+use cubecl::environment::stream::StreamId;
+use cubecl::features::TypeUsage;
+use cubecl::future::block_on;
+use cubecl::ir::{ElemType, FloatKind, UIntKind};
+use cubecl::server::{Handle, ServerError};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use crate::error::{Error, ErrorKind, Result};
+
+const F16: ElemType = ElemType::Float(FloatKind::F16);
+const F32: ElemType = ElemType::Float(FloatKind::F32);
+const U32: ElemType = ElemType::UInt(UIntKind::U32);
+
+/// The product that a device's matrix units compute: f16 operands, f32 sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatrixUnits {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// The driver may run a kernel at any plane width in this range.
+    pub narrowest_plane: usize,
+    pub widest_plane: usize,
+}
+
+impl MatrixUnits {
+    /// The matrix kernels keep f16 operands in untyped shared memory, which only SPIR-V can load fragments from.
+    pub fn of(client: &Client) -> Option<Self> {
+        let hardware = &client.properties().hardware;
+        let fits = |side: u32| matches!(side, 8 | 16);
+        let shapes = client.features().matmul.cmma.iter();
+        let usable = shapes.filter(|it| (it.a_type, it.b_type, it.cd_type) == (F16, F16, F32));
+        let best = usable.filter(|it| fits(it.m) && fits(it.n) && fits(it.k)).max_by_key(|it| it.m * it.n * it.k)?;
+        (client.name().contains("spirv") && hardware.plane_size_max <= 64).then_some(Self {
+            m: best.m as usize,
+            n: best.n as usize,
+            k: best.k as usize,
+            narrowest_plane: hardware.plane_size_min as usize,
+            widest_plane: hardware.plane_size_max as usize,
+        })
+    }
+}
+
+/// How activations are stored and multiplied. Sums are always f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    Single,
+    Half,
+    Matrix(MatrixUnits),
+}
+
+impl Format {
+    /// What a device can run, best first.
+    pub fn offered(client: &Client) -> Vec<Self> {
+        let usage = client.properties().type_usage(F16);
+        let half = usage.contains(TypeUsage::Arithmetic) && usage.contains(TypeUsage::Buffer);
+        let matrix = MatrixUnits::of(client).filter(|_| half).map(Self::Matrix);
+        [matrix, half.then_some(Self::Half), Some(Self::Single)].into_iter().flatten().collect()
+    }
+
+    /// Bytes in one activation.
+    pub fn bytes(self) -> usize {
+        if self == Self::Single { 4 } else { 2 }
+    }
+
+    /// Channels in one of a convolution's loads. Channel counts are padded to a multiple of it.
+    pub fn lanes(self) -> usize {
+        if matches!(self, Self::Matrix(_)) { 8 } else { 4 }
+    }
+
+    pub(super) fn float(self) -> ElemType {
+        if self == Self::Single { F32 } else { F16 }
+    }
+
+    /// What a convolution loads, and what it keeps in shared memory. Pairs of f16 travel as u32, because a vector
+    /// has four elements at most and the widest load is 16 bytes.
+    pub(super) fn operands(self) -> [ElemType; 2] {
+        match self {
+            Self::Matrix(_) => [U32, U32],
+            _ => [self.float(), F32],
+        }
+    }
+}
+
+/// All work shares one stream, so that it stays in order whichever thread queues it.
+static STREAM: LazyLock<StreamId> = LazyLock::new(StreamId::allocate);
+/// A recording takes in all that reaches the stream, so nothing else may reach it meanwhile.
+static TURN: Mutex<()> = Mutex::new(());
+
+fn take_turn() -> MutexGuard<'static, ()> {
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Clone)]
+pub struct Queue {
+    client: Client,
+    pub format: Format,
+}
+
+/// Leave to launch kernels.
+pub struct Launcher<'a> {
+    client: &'a Client,
+    launches: Cell<usize>,
+    pub format: Format,
+}
+
+impl Launcher<'_> {
+    /// The client, for one launch.
+    pub(super) fn next(&self) -> &Client {
+        self.launches.set(self.launches.get() + 1);
+        self.client
+    }
+}
+
+/// Activations that were read from the device.
+pub enum Activations {
+    Single(Vec<f32>),
+    Half(Vec<f16>),
+}
+
+impl Activations {
+    /// Fills `to` from the value `start` on.
+    pub fn copy_to(&self, start: usize, to: &mut [f32]) {
+        match self {
+            Self::Single(values) => to.copy_from_slice(&values[start..][..to.len()]),
+            Self::Half(values) => values[start..][..to.len()].convert_to_f32_slice(to),
+        }
+    }
+}
+
+/// The median time of some work, and the kernels that it launches.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub seconds: f64,
+    pub launches: usize,
+}
+
+/// Launches with their buffers and numbers frozen. The buffers must outlive it.
+pub struct Recording(Graph);
+
+impl Queue {
+    pub fn new(client: &Client, format: Format) -> Self {
+        let mut client = client.clone();
+        // SAFETY: buffers of this queue are used on no other stream.
+        unsafe { client.set_stream(*STREAM) };
+        Self { client, format }
+    }
+
+    /// Bytes of shared memory that a cube may use.
+    pub fn shared_memory(&self) -> usize {
+        self.client.properties().hardware.max_shared_memory_size
+    }
+
+    /// An uninitialised buffer with an allocation of its own: a plan's sizes are exact, so pooling only wastes memory.
+    pub fn allocate(&self, bytes: usize) -> Result<Handle> {
+        let limit = self.client.properties().memory.max_page_size;
+        if bytes as u64 > limit {
+            let (needed, limit) = (bytes >> 20, limit >> 20);
+            let message = format!("one tensor needs {needed} MiB, over this GPU's limit of {limit} MiB");
+            return Err(Error::new(ErrorKind::OutOfMemory, message));
+        }
+        let _turn = take_turn();
+        // SAFETY: the mode is put back before anything else uses the stream.
+        unsafe { self.client.allocation_mode(MemoryAllocationMode::Dedicated) };
+        let buffer = self.client.empty(bytes.max(1).next_multiple_of(16));
+        // SAFETY: as above.
+        unsafe { self.client.allocation_mode(MemoryAllocationMode::Auto) };
+        match guarded(|| self.client.check([&buffer])) {
+            Ok(()) => Ok(buffer),
+            Err(error) if error.kind() == ErrorKind::DeviceLost => Err(error),
+            Err(error) => {
+                tracing::debug!("allocation failed: {error}");
+                Err(Error::new(ErrorKind::OutOfMemory, format!("the GPU has no room for {} MiB more", bytes >> 20)))
+            }
+        }
+    }
+
+    /// Gives dropped buffers back to the driver.
+    pub fn release(&self) -> Result<()> {
+        self.sync()?;
+        let _turn = take_turn();
+        guarded(|| self.client.memory_cleanup())?;
+        guarded(|| block_on(self.client.sync()))
+    }
+
+    /// A new buffer holding `values`.
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Handle> {
+        let buffer = self.allocate(size_of_val(values))?;
+        self.write(&buffer, values);
+        Ok(buffer)
+    }
+
+    /// A new buffer holding `values` as activations.
+    pub fn upload_activations(&self, values: &[f32]) -> Result<Handle> {
+        if self.format == Format::Single {
+            return self.upload(values);
+        }
+        let mut halves = vec![f16::ZERO; values.len()];
+        halves.convert_from_f32_slice(values);
+        self.upload(&halves)
+    }
+
+    /// Queues a write to the start of `buffer`.
+    pub fn write<T: Pod>(&self, buffer: &Handle, values: &[T]) {
+        if values.is_empty() {
+            return;
+        }
+        let bytes = Bytes::from_bytes_vec(bytemuck::cast_slice(values).to_vec());
+        let _turn = take_turn();
+        self.client.write(&prefix(buffer, bytes.len()), bytes);
+    }
+
+    /// Queues a read of the first `count` values, and returns without waiting for the device.
+    pub fn read_later<T: Pod>(
+        &self,
+        buffer: &Handle,
+        count: usize,
+    ) -> Result<impl Future<Output = Result<Vec<T>>> + Send + use<T>> {
+        let _turn = take_turn();
+        let part = prefix(buffer, count * size_of::<T>());
+        let pending = guarded(|| Ok(self.client.read_async(vec![part])))?;
+        Ok(async move {
+            let bytes = pending.await.map_err(describe)?;
+            Ok(bytemuck::pod_collect_to_vec(&bytes[0][..count * size_of::<T>()]))
+        })
+    }
+
+    /// A device read of the first `count` values.
+    pub fn read<T: Pod>(&self, buffer: &Handle, count: usize) -> Result<Vec<T>> {
+        block_on(self.read_later(buffer, count)?)
+    }
+
+    /// Queues a read of the first `count` activations.
+    pub fn read_activations_later(
+        &self,
+        buffer: &Handle,
+        count: usize,
+    ) -> Result<Pin<Box<dyn Future<Output = Result<Activations>>>>> {
+        Ok(if self.format == Format::Single {
+            let read = self.read_later(buffer, count)?;
+            Box::pin(async { read.await.map(Activations::Single) })
+        } else {
+            let read = self.read_later(buffer, count)?;
+            Box::pin(async { read.await.map(Activations::Half) })
+        })
+    }
+
+    /// A device read of the first `count` activations.
+    pub fn read_activations(&self, buffer: &Handle, count: usize) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; count];
+        block_on(self.read_activations_later(buffer, count)?)?.copy_to(0, &mut values);
+        Ok(values)
+    }
+
+    /// Waits for all queued work.
+    pub fn sync(&self) -> Result<()> {
+        let pending = {
+            let _turn = take_turn();
+            guarded(|| Ok(self.client.sync()))?
+        };
+        block_on(pending).map_err(describe)
+    }
+
+    /// Queues the kernels that `work` launches. Their failures surface at a later read.
+    pub fn launch(&self, work: impl FnOnce(&Launcher)) {
+        let _turn = take_turn();
+        self.count(work);
+    }
+
+    fn count(&self, work: impl FnOnce(&Launcher)) -> usize {
+        let launcher = Launcher { client: &self.client, launches: Cell::new(0), format: self.format };
+        work(&launcher);
+        launcher.launches.get()
+    }
+
+    /// Records the kernels that `work` launches, without running them.
+    pub fn record(&self, work: impl FnOnce(&Launcher)) -> Result<Recording> {
+        let _turn = take_turn();
+        guarded(|| {
+            self.client.graph_prepare()?;
+            self.client.start_capture()?;
+            self.count(work);
+            self.client.stop_capture().map(Recording)
+        })
+    }
+
+    pub fn replay(&self, recording: &Recording) -> Result<()> {
+        let _turn = take_turn();
+        // SAFETY: a recording's owner drops it before the buffers it uses, and all their work is on this stream.
+        guarded(|| unsafe { recording.0.replay() })
+    }
+
+    /// Times `work` by the wall clock. Short work is repeated, so that the wait for the device counts for little.
+    pub fn time(&self, samples: usize, work: impl Fn(&Launcher)) -> Result<Timing> {
+        const SHORTEST: Duration = Duration::from_millis(3);
+        const LONGEST: Duration = Duration::from_secs(1);
+        let mut launches = 0;
+        self.launch(|_| launches = self.count(&work));
+        self.sync()?;
+        let replay = |recording: &Recording| {
+            let start = Instant::now();
+            self.replay(recording).and_then(|()| self.sync()).map(|()| start.elapsed())
+        };
+        let once = replay(&self.record(&work)?)?;
+        let repeats = if once > SHORTEST { 1 } else { (2.0 * SHORTEST.div_duration_f64(once)).min(64.0) as usize };
+        let recording = self.record(|gpu| (0..repeats).for_each(|_| work(gpu)))?;
+        let samples = samples.min(LONGEST.div_duration_f64(once) as usize);
+        let mut times = (0..samples).map(|_| replay(&recording)).collect::<Result<Vec<_>>>()?;
+        times.sort();
+        let seconds = times.get(samples / 2).unwrap_or(&once).as_secs_f64() / repeats as f64;
+        Ok(Timing { seconds, launches })
+    }
+}
+
+fn prefix(buffer: &Handle, bytes: usize) -> Handle {
+    buffer.clone().offset_end(buffer.size() - bytes.next_multiple_of(4) as u64)
+}
+
+/// wgpu panics on some faults, and CubeCL passes the panic on to the thread that waits for the device.
+fn guarded<T>(call: impl FnOnce() -> Result<T, ServerError>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(describe),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            let text = text.unwrap_or("no reason given");
+            Err(fault(text.to_lowercase().contains("lost"), text))
+        }
+    }
+}
+
+fn describe(error: ServerError) -> Error {
+    fault(error.is_device_poisoned(), &error.to_string())
+}
+
+fn fault(lost: bool, reason: &str) -> Error {
+    tracing::debug!("GPU fault: {reason}");
+    let lines = reason.lines().map(str::trim).filter(|line| !line.is_empty());
+    let reason = lines.take(6).collect::<Vec<_>>().join(" ");
+    if lost {
+        Error::new(ErrorKind::DeviceLost, format!("the GPU was reset or removed: {reason}"))
+    } else if reason.to_lowercase().contains("out of memory") {
+        Error::new(ErrorKind::OutOfMemory, format!("the GPU is out of memory: {reason}"))
+    } else {
+        Error::failed(format!("the GPU failed: {reason}; update its driver, and run `yolotrain doctor`"))
+    }
+}

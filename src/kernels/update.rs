@@ -1,0 +1,302 @@
+//! The optimiser step over flat buffers, and the copies of the weights that convolutions read.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+
+use super::conv::mirrored_taps;
+use super::queue::Launcher;
+use super::reduce::cube_sum;
+use super::tile::Filter;
+use super::view::{Four, Quad, UNITS, arg, cubes, item, splat, units};
+use crate::types::engine::{Optimizer, Update};
+
+/// The step's state on the device, so that the host never waits to learn of an overflow.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct Control {
+    pub loss_scale: f32,
+    pub clean_steps: u32,
+    pub steps: u32,
+    /// What unscales and clips this step's gradients. 0 skips the step.
+    pub factor: f32,
+}
+
+/// Clean steps after which the loss scale doubles.
+const GROWTH_INTERVAL: u32 = 2000;
+/// Cubes that sum the squared gradients. One cube then adds their results.
+const NORM_CUBES: usize = 4 * UNITS;
+/// Floats of scratch space that [`step`] needs.
+pub const SCRATCH_FLOATS: usize = NORM_CUBES;
+
+/// The ends of the flat buffer's sections: biases, convolution weights, BatchNorm weights, then all that only the EMA
+/// follows. The gradients and moments end with the third.
+pub type Sections = [usize; 4];
+
+pub struct Buffers<'a> {
+    pub parameters: &'a Handle,
+    pub ema: &'a Handle,
+    pub gradients: &'a Handle,
+    pub first_moment: &'a Handle,
+    /// Unused by SGD.
+    pub second_moment: &'a Handle,
+    pub control: &'a Handle,
+    pub scratch: &'a Handle,
+}
+
+/// Unscales and clips the gradients, applies and clears them, and moves the EMA. With `dynamic_scale` it also
+/// adapts the loss scale.
+pub fn step(gpu: &Launcher, on: &Buffers, ends: Sections, optimizer: Optimizer, update: &Update, dynamic_scale: bool) {
+    let [biases, weights, trained, all] = ends.map(|end| end / 4);
+    let unit_count = units(UNITS);
+    // SAFETY: each kernel stays below the section ends, which the buffers cover.
+    unsafe {
+        let (gradients, control, scratch) = (on.gradients, on.control, on.scratch);
+        squares_kernel::launch_unchecked(
+            gpu.next(),
+            cubes(NORM_CUBES),
+            unit_count,
+            arg(gradients),
+            arg(control),
+            arg(scratch),
+            trained,
+        );
+        control_kernel::launch_unchecked(
+            gpu.next(),
+            cubes(1),
+            unit_count,
+            arg(scratch),
+            arg(control),
+            update.clip_norm,
+            u32::from(dynamic_scale),
+        );
+        step_kernel::launch_unchecked(
+            gpu.next(),
+            cubes(all.div_ceil(UNITS)),
+            unit_count,
+            arg(on.parameters),
+            arg(on.ema),
+            arg(gradients),
+            arg(on.first_moment),
+            arg(on.second_moment),
+            arg(control),
+            GroupsLaunch::new(biases, weights, trained, all, update.lr[0], update.lr[1], update.lr[2]),
+            update.momentum,
+            update.weight_decay,
+            update.ema_decay,
+            optimizer != Optimizer::Sgd,
+            optimizer == Optimizer::AdamW,
+        );
+    }
+}
+
+#[cube]
+fn lane_sum(value: Quad) -> f32 {
+    (value.extract(0usize) + value.extract(1usize)) + (value.extract(2usize) + value.extract(3usize))
+}
+
+#[cube(launch_unchecked)]
+fn squares_kernel(gradients: &[Quad], control: &[f32], squares: &mut [f32], count: usize) {
+    let unscale = splat(1.0 / control[0]);
+    let mut sum = splat(0.0);
+    for index in range_stepped(item(), count, comptime!(NORM_CUBES * UNITS)) {
+        let gradient = gradients[index] * unscale;
+        sum = fma(gradient, gradient, sum);
+    }
+    let total = cube_sum(sum, 1);
+    if UNIT_POS == 0 {
+        squares[CUBE_POS] = lane_sum(total);
+    }
+}
+
+#[cube(launch_unchecked)]
+fn control_kernel(squares: &[Quad], control: &mut [u32], clip_norm: f32, dynamic_scale: u32) {
+    let total = lane_sum(cube_sum(squares[UNIT_POS as usize], 1));
+    if UNIT_POS == 0 {
+        // Tested on the bits, since shader compilers may assume that floats are finite.
+        let finite = (u32::reinterpret(total) & 0x7f80_0000) != 0x7f80_0000;
+        let mut scale = f32::reinterpret(control[0]);
+        let mut factor = 0.0f32;
+        if finite {
+            factor = min(clip_norm / (total.sqrt() + 1e-6), 1.0) / scale;
+            control[2] += 1;
+        }
+        control[3] = u32::reinterpret(factor);
+        if dynamic_scale != 0 {
+            let mut clean = control[1] + 1;
+            if !finite {
+                scale *= 0.5;
+                clean = 0;
+            } else if clean >= GROWTH_INTERVAL {
+                scale *= 2.0;
+                clean = 0;
+            }
+            control[0] = u32::reinterpret(scale);
+            control[1] = clean;
+        }
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Groups {
+    biases_end: usize,
+    weights_end: usize,
+    trained_end: usize,
+    end: usize,
+    bias_lr: f32,
+    weight_lr: f32,
+    gamma_lr: f32,
+}
+
+/// `1 - beta^steps`, without the cancellation that spoils the first steps.
+#[cube]
+fn bias_correction(log_beta: f32, steps: f32) -> f32 {
+    let x = log_beta * steps;
+    select(x > -0.03, -x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x / 24.0))), 1.0 - x.exp())
+}
+
+#[cube(launch_unchecked)]
+fn step_kernel(
+    parameters: &mut [Quad],
+    ema: &mut [Quad],
+    gradients: &mut [Quad],
+    first_moment: &mut [Quad],
+    second_moment: &mut [Quad],
+    control: &[u32],
+    groups: &Groups,
+    momentum: f32,
+    weight_decay: f32,
+    ema_decay: f32,
+    #[comptime] adam: bool,
+    #[comptime] decoupled: bool,
+) {
+    let index = item();
+    if index < groups.end {
+        let mut value = parameters[index];
+        let average = ema[index];
+        let factor = f32::reinterpret(control[3]);
+        if index < groups.trained_end {
+            if factor > 0.0 {
+                let is_bias = index < groups.biases_end;
+                let is_gamma = index >= groups.weights_end;
+                let lr = select(is_bias, groups.bias_lr, select(is_gamma, groups.gamma_lr, groups.weight_lr));
+                let decay = select(is_bias || is_gamma, 0.0, weight_decay);
+                let mut gradient = gradients[index] * splat(factor);
+                if comptime!(decoupled) {
+                    value *= splat(1.0 - lr * decay);
+                } else {
+                    gradient = fma(value, splat(decay), gradient);
+                }
+                if comptime!(adam) {
+                    let steps = f32::cast_from(control[2]);
+                    let first = first_moment[index] * splat(momentum) + gradient * splat(1.0 - momentum);
+                    let second = second_moment[index] * splat(0.999) + gradient * gradient * splat(0.001);
+                    first_moment[index] = first;
+                    second_moment[index] = second;
+                    let spread = (second / splat(bias_correction(comptime!(0.999f64.ln() as f32), steps))).sqrt();
+                    let rate = lr / bias_correction(max(momentum, 1e-30).ln(), steps);
+                    value -= splat(rate) * first / (spread + splat(1e-8));
+                } else {
+                    let velocity = fma(first_moment[index], splat(momentum), gradient);
+                    first_moment[index] = velocity;
+                    value -= splat(lr) * fma(velocity, splat(momentum), gradient);
+                }
+                parameters[index] = value;
+            }
+            gradients[index] = splat(0.0);
+        }
+        ema[index] = average * splat(ema_decay) + value * splat(1.0 - ema_decay);
+    }
+}
+
+/// Rows and columns of one [`Patch`].
+const PATCH: usize = 64;
+
+/// One cube's piece of one tap's `[input][output]` matrix, counted in vectors of four.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct Patch {
+    start: u32,
+    mirrored_start: u32,
+    rows_left: u32,
+    columns_left: u32,
+    pitch: u32,
+    mirrored_pitch: u32,
+}
+
+/// The patches that cover the weights at `offset`.
+pub fn patches(filter: Filter, offset: usize) -> Vec<Patch> {
+    let Filter { inputs, outputs, .. } = filter;
+    let vectors = |elements: usize| (elements / 4) as u32;
+    let mut patches = Vec::new();
+    for (tap, place) in mirrored_taps(filter).into_iter().enumerate() {
+        for row in (0..inputs).step_by(PATCH) {
+            patches.extend((0..outputs).step_by(PATCH).map(|column| Patch {
+                start: vectors(offset + (tap * inputs + row) * outputs + column),
+                mirrored_start: vectors(offset + (place * outputs + column) * inputs + row),
+                rows_left: vectors(inputs - row),
+                columns_left: vectors(outputs - column),
+                pitch: vectors(outputs),
+                mirrored_pitch: vectors(inputs),
+            }));
+        }
+    }
+    patches
+}
+
+/// Copies the master weights, in the activations' precision, to the same offsets in `forward` and `mirrored`.
+pub fn copy_weights(
+    gpu: &Launcher,
+    patches: &Handle,
+    count: usize,
+    parameters: &Handle,
+    forward: &Handle,
+    mirrored: &Handle,
+) {
+    // SAFETY: patches lie within the weights, which all three buffers cover.
+    unsafe {
+        copy_weights_kernel::launch_unchecked(
+            gpu.next(),
+            cubes(count),
+            units(UNITS),
+            arg(patches),
+            arg(parameters),
+            arg(forward),
+            arg(mirrored),
+            count,
+            gpu.format.float(),
+        );
+    }
+}
+
+#[cube(launch_unchecked)]
+fn copy_weights_kernel<F: Float>(
+    patches: &[u32],
+    parameters: &[Quad],
+    forward: &mut [Vector<F, Four>],
+    mirrored: &mut [Vector<F, Four>],
+    count: usize,
+    #[define(F)] _float: ElemType,
+) {
+    // Each unit transposes four rows of one vector.
+    let row = UNIT_POS / comptime!(PATCH as u32 / 4);
+    let column = UNIT_POS % comptime!(PATCH as u32 / 4);
+    let patch = min(CUBE_POS, count - 1) * comptime!(size_of::<Patch>() / 4);
+    if CUBE_POS < count && row < patches[patch + 2] && column < patches[patch + 3] {
+        let mut block = Array::<Vector<F, Four>>::new(4usize);
+        #[unroll]
+        for i in 0..4usize {
+            let index = (patches[patch] + (4 * row + i as u32) * patches[patch + 4] + column) as usize;
+            block[i] = Vector::cast_from(parameters[index]);
+            forward[index] = block[i];
+        }
+        #[unroll]
+        for j in 0..4usize {
+            let mut turned = Vector::<F, Four>::empty();
+            #[unroll]
+            for i in 0..4usize {
+                turned.insert(i, block[i].extract(j));
+            }
+            mirrored[(patches[patch + 1] + (4 * column + j as u32) * patches[patch + 5] + row) as usize] = turned;
+        }
+    }
+}
