@@ -1,1 +1,285 @@
-//! Gpu.
+//! The GPU engine against the reference values, and against the CPU engine where the reference has none.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::{Arc, Barrier, Mutex};
+
+use super::reference::{Reference, Tolerance, largest_error};
+use crate::device::{Gpu, test_gpu};
+use crate::error::{ErrorKind, Result};
+use crate::train::verify::{Trial, synthetic_batch};
+use crate::types::batch::{Batch, Images, Target};
+use crate::types::engine::{Collective, Engine, EngineSettings, Optimizer, State, Update};
+use crate::types::graph::Graph;
+use crate::types::spec::ModelSpec;
+use crate::types::weights::Weights;
+use crate::{gpu, model};
+
+const SINGLE: gpu::Path = gpu::Path { mixed: false, matrix: false };
+const UPDATE: Update =
+    Update { lr: [0.02, 0.01, 0.03], momentum: 0.9, weight_decay: 0.05, clip_norm: 1.0, ema_decay: 0.5 };
+
+/// Channel counts that fill no vector, a 3x3 stem, a shortcut around a concat, and a layer that two concats read.
+const ODD_MODEL: &str = "
+nc: 3
+depth_multiple: 1
+width_multiple: 1
+channel_multiple: 1
+anchors: [[10, 13, 16, 30], [30, 61, 62, 45]]
+backbone:
+  - [-1, 1, Conv, [5, 3, 2]]
+  - [-1, 1, Conv, [10, 3, 2]]
+  - [-1, 1, C3, [10]]
+  - [[1, 2, 1], 1, Concat, [1]]
+  - [-1, 1, Bottleneck, [30]]
+  - [-1, 1, Conv, [14, 3, 2]]
+  - [-1, 1, Conv, [18, 3, 2]]
+  - [-1, 1, SPPF, [18, 3]]
+head:
+  - [-1, 1, nn.Upsample, [None, 2, nearest]]
+  - [[8, 5], 1, Concat, [1]]
+  - [[5, 9], 1, Concat, [1]]
+  - [-1, 1, C3, [22, False]]
+  - [[11, 7], 1, Detect, [nc, anchors]]
+";
+
+fn odd_graph(classes: usize) -> Graph {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("odd.yaml"), ODD_MODEL).unwrap();
+    let spec = ModelSpec { nc: classes, ..model::load_spec(&folder.path().join("odd.yaml")).unwrap() };
+    model::graph(&spec, "odd.yaml").unwrap()
+}
+
+fn trainer(gpu: &Gpu, path: gpu::Path, trial: &Trial) -> Box<dyn Engine> {
+    gpu::trainer(gpu, path, trial.graph, &trial.state, &trial.settings).unwrap()
+}
+
+/// Each tensor within `tolerance` of its largest value. A missing one counts as zeros.
+#[track_caller]
+fn assert_close(found: &Weights, expected: &Weights, tolerance: f64, what: &str) {
+    for name in found.keys().chain(expected.keys()).collect::<BTreeSet<_>>() {
+        let zeros = vec![0.0; found.get(name).or(expected.get(name)).unwrap().values.len()];
+        let [found, expected] = [found, expected].map(|it| it.get(name).map_or(&zeros, |tensor| &tensor.values));
+        let (error, size) = (largest_error(found, expected), largest_error(&zeros, expected));
+        assert!(error <= tolerance * size + 1e-7, "{what} of {name}: off by {error} of {size}");
+    }
+}
+
+#[track_caller]
+fn assert_same_course(found: &mut dyn Engine, expected: &mut dyn Engine, tolerance: f64) {
+    let [found_losses, expected_losses] = [found.take_losses(true), expected.take_losses(true)].map(Result::unwrap);
+    assert!(largest_error(found_losses.as_flattened(), expected_losses.as_flattened()) < 1e-5, "{found_losses:?}");
+    let (found, expected) = (found.state().unwrap(), expected.state().unwrap());
+    assert_eq!(found.steps, expected.steps);
+    assert_close(&found.gradients, &expected.gradients, tolerance, "the gradient");
+    assert_close(&found.first_moment, &expected.first_moment, tolerance, "the first moment");
+    assert_close(&found.second_moment, &expected.second_moment, tolerance, "the second moment");
+    assert_close(&found.model, &expected.model, tolerance, "the value");
+    assert_close(&found.ema, &expected.ema, tolerance, "the EMA");
+}
+
+#[test]
+fn inference_and_gradients_match_the_reference() {
+    let (Some(reference), Some(gpu)) = (Reference::load(), test_gpu()) else { return };
+    let (graph, state) = (&reference.graph, reference.state());
+    for path in gpu::paths(&gpu, true, true) {
+        // f16 keeps 11 bits where f32 keeps 24, and the reference's f32 is 1.1e-5 from its f64 in the logits.
+        let half = Tolerance { logits: 0.09, decoded: 1.0, ..Tolerance::F32 };
+        let forward = gpu::inference(&gpu, path, graph, &state.model).unwrap();
+        reference.check_forward(&*forward, if path.mixed { half } else { Tolerance::F32 });
+    }
+    let mut engine = gpu::trainer(&gpu, SINGLE, graph, &state, &reference.settings()).unwrap();
+    reference.check_gradients(&mut *engine, Tolerance::F32);
+}
+
+#[test]
+fn ten_steps_follow_the_reference() {
+    let (Some(reference), Some(gpu)) = (Reference::load(), test_gpu()) else { return };
+    let mut engine = gpu::trainer(&gpu, SINGLE, &reference.graph, &reference.state(), &reference.settings()).unwrap();
+    reference.check_trajectories(&mut *engine, Tolerance::F32);
+}
+
+#[test]
+fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
+    let Some(gpu) = test_gpu() else { return };
+    let p6 = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
+    for graph in [odd_graph(3), model::graph(&p6, "yolov5n6").unwrap()] {
+        let trial = Trial::new(&graph);
+        let expected = trial.run(&mut *trial.cpu_engine().unwrap()).unwrap();
+        for path in gpu::paths(&gpu, true, true) {
+            let verdict = trial.compare(&expected, &trial.run(&mut *trainer(&gpu, path, &trial)).unwrap(), path.mixed);
+            assert!(verdict.passed(), "{path}: {verdict}");
+        }
+    }
+}
+
+#[test]
+fn optimisers_freezing_and_changing_shapes_follow_the_cpu() {
+    let Some(gpu) = test_gpu() else { return };
+    let graph = odd_graph(3);
+    let [small, large] = [(1, 32), (3, 64)].map(|(count, height)| synthetic_batch(&graph, count, height, 64));
+    for (optimizer, frozen) in
+        [(Optimizer::Sgd, vec![0, 1, 2, 6]), (Optimizer::Adam, vec![]), (Optimizer::AdamW, vec![12])]
+    {
+        let mut trial = Trial::new(&graph);
+        trial.settings = EngineSettings { optimizer, frozen, ..trial.settings };
+        let (mut on_gpu, mut on_cpu) = (trainer(&gpu, SINGLE, &trial), trial.cpu_engine().unwrap());
+        // Adam's steps are as large for a gradient that is all rounding as for any, so keep them small.
+        let update = if optimizer == Optimizer::Sgd { UPDATE } else { Update { lr: [2e-5, 1e-5, 3e-5], ..UPDATE } };
+        for engine in [&mut *on_gpu, &mut *on_cpu] {
+            // The buffers grow under a recording, and both shapes come back to be replayed.
+            for (index, batch) in [&small, &small, &large, &small, &large, &small, &large].into_iter().enumerate() {
+                engine.accumulate(batch).unwrap();
+                match index {
+                    1 | 4 => engine.update(&update).unwrap(),
+                    2 => engine.clear_gradients().unwrap(),
+                    _ => {}
+                }
+            }
+        }
+        assert_same_course(&mut *on_gpu, &mut *on_cpu, 2e-3);
+    }
+}
+
+#[test]
+fn the_loss_equals_the_cpus_on_crowds_cell_edges_and_backgrounds() {
+    let Some(gpu) = test_gpu() else { return };
+    // Centres on the corners and middles of cells, at the border, and many classes in one cell.
+    let spots = [0.0, 0.125, 0.25, 0.3125, 0.33, 0.5, 0.51, 0.99, 1.0];
+    for (classes, fl_gamma, label_smoothing, count) in
+        [(3, 0.0, 0.0, 300), (3, 1.5, 0.1, 300), (1, 0.0, 0.0, 20), (3, 0.0, 0.0, 0)]
+    {
+        let graph = odd_graph(classes);
+        let mut trial = Trial::new(&graph);
+        let loss = &mut trial.settings.loss;
+        (loss.fl_gamma, loss.label_smoothing, loss.obj_pw, loss.cls_pw) = (fl_gamma, label_smoothing, 1.3, 0.7);
+        let target = |index: usize| Target {
+            image: 1,
+            class: (index / 7 % classes) as u32,
+            xywh: [
+                spots[index % 9],
+                spots[index / 9 % 9],
+                0.1 + 0.03 * (index % 11) as f32,
+                0.1 + 0.05 * (index % 5) as f32,
+            ],
+        };
+        let batch = Batch { targets: (0..count).map(target).collect(), ..synthetic_batch(&graph, 3, 64, 64) };
+        let (mut on_gpu, mut on_cpu) = (trainer(&gpu, SINGLE, &trial), trial.cpu_engine().unwrap());
+        on_gpu.accumulate(&batch).and_then(|()| on_cpu.accumulate(&batch)).unwrap();
+        assert_same_course(&mut *on_gpu, &mut *on_cpu, 5e-4);
+    }
+}
+
+#[test]
+fn a_restored_state_continues_to_the_same_bits() {
+    let Some(gpu) = test_gpu() else { return };
+    let graph = odd_graph(3);
+    let (mut trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
+    trial.settings.optimizer = Optimizer::Adam;
+    let path = gpu::paths(&gpu, true, true)[0];
+    let finish = |interrupted: bool| {
+        let mut engine = trainer(&gpu, path, &trial);
+        for step in 0..4 {
+            engine.accumulate(&batch).unwrap();
+            if interrupted {
+                let state = engine.state().unwrap();
+                engine.restore(&state, &trial.settings).unwrap();
+            }
+            if step % 2 == 1 {
+                engine.update(&UPDATE).unwrap();
+            }
+        }
+        engine.state().unwrap()
+    };
+    let unbroken = finish(false);
+    assert_eq!(unbroken.steps, 2);
+    assert!(finish(true) == unbroken);
+}
+
+#[test]
+fn an_overflow_skips_the_step_and_halves_the_scale_and_clean_steps_double_it() {
+    let Some(gpu) = test_gpu() else { return };
+    let graph = odd_graph(3);
+    let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
+    let step = |loss_scale: f32| {
+        let state = State { loss_scale, clean_steps: 1999, ..trial.state.clone() };
+        let mut engine = gpu::trainer(&gpu, gpu::paths(&gpu, true, true)[0], &graph, &state, &trial.settings).unwrap();
+        engine.accumulate(&batch).and_then(|()| engine.update(&UPDATE)).unwrap();
+        let after = engine.state().unwrap();
+        let moved = |name: &str| after.model[name] != state.model[name];
+        (after.loss_scale / loss_scale, after.steps, after.clean_steps, moved("model.0.conv.weight"))
+    };
+    assert_eq!(step(2f32.powi(40)), (0.5, 0, 0, false));
+    assert_eq!(step(256.0), (2.0, 1, 0, true));
+}
+
+/// Two threads as two ranks.
+struct Pair {
+    barrier: Barrier,
+    offered: Mutex<Vec<Vec<f32>>>,
+}
+
+impl Collective for Pair {
+    fn sum(&self, values: &mut [f32]) -> Result<()> {
+        self.offered.lock().unwrap().push(values.to_vec());
+        self.barrier.wait();
+        let both = self.offered.lock().unwrap().clone();
+        values.iter_mut().enumerate().for_each(|(index, value)| *value = both[0][index] + both[1][index]);
+        if self.barrier.wait().is_leader() {
+            self.offered.lock().unwrap().clear();
+        }
+        self.barrier.wait();
+        Ok(())
+    }
+}
+
+#[test]
+fn two_ranks_with_shared_statistics_take_the_step_of_one() {
+    let Some(gpu) = test_gpu() else { return };
+    let graph = odd_graph(3);
+    let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 3, 32, 64));
+    let step = |settings: &EngineSettings, images: std::ops::Range<u32>| {
+        let size = batch.images.pixels.len() / 3;
+        let pixels = batch.images.pixels[images.start as usize * size..images.end as usize * size].to_vec();
+        let own = batch.targets.iter().filter(|target| images.contains(&target.image));
+        let targets = own.map(|target| Target { image: target.image - images.start, ..*target }).collect();
+        let part = Batch { images: Images { count: images.len(), pixels, ..batch.images }, targets };
+        let mut engine = gpu::trainer(&gpu, SINGLE, &graph, &trial.state, settings).unwrap();
+        engine.accumulate(&part).and_then(|()| engine.update(&UPDATE)).unwrap();
+        engine.state().unwrap()
+    };
+    let pair = Arc::new(Pair { barrier: Barrier::new(2), offered: Mutex::default() });
+    let shared = EngineSettings { ranks: Some(pair), sync_bn: true, ..trial.settings.clone() };
+    let (first, second) = std::thread::scope(|scope| {
+        let other = scope.spawn(|| step(&shared, 1..3));
+        (step(&shared, 0..1), other.join().unwrap())
+    });
+    assert!(first == second);
+    let alone = step(&trial.settings, 0..3);
+    assert_close(&first.first_moment, &alone.first_moment, 5e-4, "the step");
+    assert_close(&first.model, &alone.model, 5e-4, "the value");
+}
+
+#[test]
+fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
+    let Some(gpu) = test_gpu() else { return };
+    let limit = gpu.client.properties().memory.max_page_size as usize;
+    // The head's logits are the largest tensor by far.
+    let graph = odd_graph(10_000);
+    let trial = Trial::new(&graph);
+    let count = limit / (32 * 32 * graph.anchors * graph.fields() * 4) + 1;
+    let images = Images { count, height: 256, width: 256, pixels: vec![0; count * 256 * 256 * 3] };
+    let mut engine = trainer(&gpu, SINGLE, &trial);
+    let error = engine.accumulate(&Batch { images, targets: Vec::new() }).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+    engine.accumulate(&synthetic_batch(&graph, 1, 32, 32)).unwrap();
+    assert!(engine.take_losses(true).unwrap()[0].iter().all(|loss| loss.is_finite() && *loss > 0.0));
+}
+
+#[test]
+fn every_convolution_of_every_model_size_equals_its_twin() {
+    let Some(gpu) = test_gpu() else { return };
+    let graph = |name: &str| model::graph(&model::load_spec(Path::new(name)).unwrap(), name).unwrap();
+    let graphs = ["yolov5n", "yolov5s", "yolov5m", "yolov5l", "yolov5x"].map(graph);
+    assert!(gpu::tests::check_convolutions(&gpu, &graphs) > 300);
+}

@@ -1,0 +1,44 @@
+//! What ranks exchange. wgpu has no transfer between devices, so every sum passes through the host.
+
+use cubecl::server::Handle;
+
+use super::execute::{Execution, Joined};
+use super::program::TOTALS;
+use super::steps::Step;
+use crate::error::Result;
+use crate::kernels::queue::Queue;
+use crate::types::engine::Collective;
+
+/// Replaces the first row of `buffer` with the sum of its `rows` rows over all ranks. A device read.
+pub fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Handle, rows: usize, width: usize) -> Result<()> {
+    let mut values: Vec<f32> = queue.read(buffer, rows * width)?;
+    if rows > 1 {
+        let column = |column: usize| values.iter().skip(column).step_by(width).map(|&it| f64::from(it)).sum::<f64>();
+        values = (0..width).map(|index| column(index) as f32).collect();
+    }
+    ranks.sum(&mut values)?;
+    queue.write(buffer, &values);
+    Ok(())
+}
+
+/// Runs the step so that the ranks compute what one would on their joined batch.
+pub fn run_joined(execution: Execution, ranks: &dyn Collective) -> Result<()> {
+    /// Sides are multiples of 32, and counting blocks keeps the sum exact in f32.
+    const BLOCK: usize = 32 * 32;
+    let Execution { network, images, learning, .. } = execution;
+    let mut counts = [1, images.batch, images.pixels() / BLOCK].map(|count| count as f32);
+    ranks.sum(&mut counts)?;
+    let [count, batch, blocks] = counts.map(|count| count as usize);
+    let joined = Some(Joined { ranks: count, images: batch, pixels: blocks * BLOCK });
+    let (program, queue) = (&network.program, &network.queue);
+    let mut matches = learning.map(|learning| &learning.matches);
+    for &step in &program.plan.steps {
+        if let Some((rows, channels)) = program.totals(step, images) {
+            sum_rows(queue, ranks, network.buffer(TOTALS), rows, 2 * channels)?;
+        } else if let Some(matches) = matches.take_if(|_| matches!(step, Step::Loss { .. })) {
+            sum_rows(queue, ranks, matches, 1, program.plan.logits.len())?;
+        }
+        queue.launch(|gpu| Execution { joined, ..execution }.launch(gpu, step));
+    }
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! `bench --tune`: times every tile on every convolution shape, and saves the fastest that equals the twin.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::profile::Profiler;
+use crate::error::{ErrorKind, Result};
+use crate::kernels::check::ConvCase;
+use crate::kernels::tile::{Product, Tile};
+
+/// The tiles that ran on one shape, fastest first, with their seconds.
+pub struct Search {
+    pub product: Product,
+    pub trials: Vec<(Tile, f64)>,
+}
+
+impl Profiler {
+    /// Returns the file that now holds the choices. `progress` hears how many shapes are done, and of how many.
+    pub fn tune(&mut self, progress: &dyn Fn(usize, usize)) -> Result<(PathBuf, Vec<Search>)> {
+        let (shapes, mut cases, mut searches) = (self.shapes(), BTreeMap::new(), Vec::new());
+        let mut chosen = self.execution().network.program.tiles.clone();
+        for (&shape, steps) in &shapes {
+            let mut trials = Vec::new();
+            for tile in chosen.candidates(shape.pass) {
+                let mut tiles = chosen.clone();
+                tiles.saved.insert(shape, tile);
+                self.trainer.retile(tiles, self.images)?;
+                let execution = self.execution();
+                match execution.network.queue.time(3, |gpu| execution.launch(gpu, steps[0])) {
+                    Ok(timing) => trials.push((tile, timing.seconds)),
+                    Err(error) if error.kind() == ErrorKind::Failed => {
+                        tracing::debug!("tile {tile} does not run: {error}")
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+            trials.sort_by(|a, b| a.1.total_cmp(&b.1));
+            let case = cases.entry(shape.filter).or_insert_with(|| ConvCase::new(shape.filter, ConvCase::ODD));
+            let queue = &self.execution().network.queue;
+            let passes = |&tile: &Tile| {
+                let passed = case.difference(queue, shape.pass, tile).is_ok_and(|difference| difference.passed());
+                if !passed {
+                    tracing::warn!("not using tile {tile} for {shape:?}: it differs from the CPU");
+                }
+                passed
+            };
+            match trials.iter().map(|&(tile, _)| tile).find(passes) {
+                Some(tile) => chosen.saved.insert(shape, tile),
+                None => chosen.saved.remove(&shape),
+            };
+            searches.push(Search { product: shape.on(self.images), trials });
+            progress(searches.len(), shapes.len());
+        }
+        let file = chosen.file(&self.fingerprint);
+        chosen.save(&file)?;
+        Ok((file, searches))
+    }
+}

@@ -1,0 +1,211 @@
+//! Training on the GPU. All state stays on the device, and a batch of a known shape replays its recorded launches.
+
+use cubecl::server::Handle;
+
+use super::execute::{Execution, Learning};
+use super::network::Network;
+use super::packing::Packing;
+use super::program::{LABELS, Program};
+use super::ranks;
+use super::readback::Readback;
+use super::tuning::Tiles;
+use crate::error::{Error, Result};
+use crate::kernels::loss::encode_labels;
+use crate::kernels::queue::{Format, Launcher, Queue, Recording};
+use crate::kernels::spatial::clear;
+use crate::kernels::update::{self, Buffers, Control};
+use crate::kernels::view::Grid;
+use crate::types::batch::Batch;
+use crate::types::engine::{Engine, EngineSettings, Losses, Optimizer, State, Update};
+use crate::types::graph::Graph;
+use crate::types::weights::Weights;
+
+/// Shapes that get a recording. Further ones are launched afresh each time, with the same kernels.
+const RECORDED_SHAPES: usize = 8;
+/// The label buffer's first size, which holds 13,000 boxes.
+const LABEL_WORDS: usize = 1 << 16;
+
+pub struct Trainer {
+    /// A shape is recorded when it comes again. First, so that recordings are dropped before their buffers.
+    shapes: Vec<(Grid, Option<Recording>)>,
+    graph: Graph,
+    settings: EngineSettings,
+    packing: Packing,
+    /// The entries of the model and the EMA that never change, and a loss scale that f32 does not use.
+    constants: [Weights; 2],
+    idle_scale: Option<(f32, u32)>,
+    has_gradients: bool,
+    readback: Readback,
+    learning: Learning,
+    ema: Handle,
+    /// One for SGD, two for Adam.
+    moments: Vec<Handle>,
+    scratch: Handle,
+    network: Network,
+}
+
+impl Trainer {
+    pub fn new(queue: &Queue, tiles: Tiles, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Self> {
+        let program = Program::new(graph, tiles, Some(&settings.frozen));
+        let packing = Packing::new(graph, &program.layout);
+        let [.., trained, all] = program.layout.sections;
+        let mixed = queue.format != Format::Single;
+        let loss_scale = if mixed { state.loss_scale } else { 1.0 };
+        let control = Control { loss_scale, clean_steps: state.clean_steps, steps: state.steps as u32, factor: 0.0 };
+        let anchors = state.model.get(&graph.anchors_name);
+        let anchors = anchors.filter(|anchors| anchors.shape == [graph.heads.len(), graph.anchors, 2]);
+        let anchors = anchors.ok_or_else(|| Error::input("the model's anchors do not fit it; use other weights"))?;
+        let moments = [&state.first_moment, &state.second_moment];
+        let moments = &moments[..if settings.optimizer == Optimizer::Sgd { 1 } else { 2 }];
+        Ok(Self {
+            shapes: Vec::new(),
+            graph: graph.clone(),
+            settings: settings.clone(),
+            constants: [&state.model, &state.ema].map(|weights| packing.others(weights)),
+            idle_scale: (!mixed).then_some((state.loss_scale, state.clean_steps)),
+            has_gradients: !state.gradients.is_empty(),
+            readback: Readback::new(),
+            learning: Learning {
+                gradients: queue.upload(&packing.pack(&state.gradients, trained, loss_scale)?)?,
+                control: queue.upload(&[control])?,
+                anchors: queue.upload(&anchors.values)?,
+                matches: queue.allocate(4 * graph.heads.len())?,
+                losses: queue.allocate(16)?,
+                settings: settings.loss.clone(),
+            },
+            ema: queue.upload(&packing.model(&state.ema, all)?)?,
+            moments: moments.iter().map(|it| queue.upload(&packing.pack(it, trained, 1.0)?)).collect::<Result<_>>()?,
+            scratch: queue.allocate(4 * update::SCRATCH_FLOATS)?,
+            network: Network::new(queue, program, &packing.model(&state.model, all)?)?,
+            packing,
+        })
+    }
+
+    pub fn execution(&self, images: Grid) -> Execution<'_> {
+        Execution { network: &self.network, images, learning: Some(&self.learning), joined: None }
+    }
+
+    pub fn launch_update(&self, gpu: &Launcher, update: &Update) {
+        let buffers = Buffers {
+            parameters: &self.network.parameters,
+            ema: &self.ema,
+            gradients: &self.learning.gradients,
+            first_moment: &self.moments[0],
+            second_moment: &self.moments[self.moments.len() - 1],
+            control: &self.learning.control,
+            scratch: &self.scratch,
+        };
+        let (sections, optimizer) = (self.network.program.layout.sections, self.settings.optimizer);
+        update::step(gpu, &buffers, sections, optimizer, update, self.idle_scale.is_none());
+        self.network.copy_weights(gpu);
+    }
+
+    /// Takes other tiles, and the scratch space that they need on such a batch.
+    pub fn retile(&mut self, tiles: Tiles, images: Grid) -> Result<()> {
+        self.shapes.clear();
+        self.network.program.tiles = tiles;
+        self.network.reserve(images, 0, || ())
+    }
+
+    fn run(&mut self, images: Grid) -> Result<()> {
+        let execution = Execution { network: &self.network, images, learning: Some(&self.learning), joined: None };
+        if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| self.settings.sync_bn) {
+            return ranks::run_joined(execution, ranks);
+        }
+        let queue = &self.network.queue;
+        match self.shapes.iter_mut().find(|(shape, _)| *shape == images) {
+            Some((_, Some(recording))) => queue.replay(recording),
+            Some((_, slot)) => queue.replay(slot.insert(queue.record(|gpu| execution.launch_all(gpu))?)),
+            None => {
+                queue.launch(|gpu| execution.launch_all(gpu));
+                if self.shapes.len() < RECORDED_SHAPES {
+                    self.shapes.push((images, None));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn trained(&self) -> usize {
+        self.network.program.layout.sections[2]
+    }
+}
+
+impl Engine for Trainer {
+    fn accumulate(&mut self, batch: &Batch) -> Result<()> {
+        let labels = encode_labels(batch);
+        let room = labels.len().next_power_of_two().max(LABEL_WORDS);
+        let images = self.network.load(&batch.images, room, || self.shapes.clear())?;
+        self.network.queue.write(self.network.buffer(LABELS), &labels);
+        self.run(images)?;
+        self.has_gradients = true;
+        self.readback.push(self.network.queue.read_later(&self.learning.losses, 4)?)
+    }
+
+    fn update(&mut self, update: &Update) -> Result<()> {
+        if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| self.trained() > 0) {
+            ranks::sum_rows(&self.network.queue, ranks, &self.learning.gradients, 1, self.trained())?;
+        }
+        self.network.queue.launch(|gpu| self.launch_update(gpu, update));
+        self.has_gradients = false;
+        Ok(())
+    }
+
+    fn clear_gradients(&mut self) -> Result<()> {
+        self.network.queue.launch(|gpu| clear(gpu, &self.learning.gradients, 4 * self.trained()));
+        self.has_gradients = false;
+        Ok(())
+    }
+
+    fn take_losses(&mut self, wait: bool) -> Result<Vec<Losses>> {
+        self.readback.take(wait)
+    }
+
+    fn state(&mut self) -> Result<State> {
+        let (queue, packing) = (&*self.network.queue, &self.packing);
+        let [.., trained, all] = self.network.program.layout.sections;
+        let control: Control = queue.read(&self.learning.control, 1)?[0];
+        let parts = [
+            (Some(&self.network.parameters), all, 1.0),
+            (Some(&self.ema), all, 1.0),
+            (self.moments.first(), trained, 1.0),
+            (self.moments.get(1), trained, 1.0),
+            (self.has_gradients.then_some(&self.learning.gradients), trained, 1.0 / control.loss_scale),
+        ];
+        let [model, ema, first_moment, second_moment, gradients] = std::thread::scope(|scope| {
+            let readers = parts.map(|(buffer, length, factor)| {
+                scope.spawn(move || match buffer.filter(|_| length > 0) {
+                    Some(buffer) => Ok(packing.unpack(&queue.read(buffer, length)?, factor)),
+                    None => Ok(Weights::new()),
+                })
+            });
+            readers.map(|reader| reader.join().unwrap_or_else(|_| Err(Error::failed("cannot read the GPU's state"))))
+        });
+        let whole = |read: Result<Weights>, constants: &Weights| {
+            read.map(|it| it.into_iter().chain(constants.clone()).collect())
+        };
+        let (loss_scale, clean_steps) = self.idle_scale.unwrap_or((control.loss_scale, control.clean_steps));
+        Ok(State {
+            model: whole(model, &self.constants[0])?,
+            ema: whole(ema, &self.constants[1])?,
+            first_moment: first_moment?,
+            second_moment: second_moment?,
+            gradients: gradients?,
+            steps: control.steps.into(),
+            loss_scale,
+            clean_steps,
+        })
+    }
+
+    fn restore(&mut self, state: &State, settings: &EngineSettings) -> Result<()> {
+        // Fresh buffers carry no error of the old ones. The working memory goes first, to leave them room.
+        self.shapes.clear();
+        self.network.unload()?;
+        *self = Self::new(&self.network.queue, self.network.program.tiles.clone(), &self.graph, state, settings)?;
+        Ok(())
+    }
+
+    fn memory(&self) -> Option<u64> {
+        Some((self.network.program.state_bytes(self.moments.len()) + self.network.working_bytes()) as u64)
+    }
+}
