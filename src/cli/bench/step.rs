@@ -1,0 +1,54 @@
+//! The GPU's part of the benchmark.
+
+use super::report::{Check, LayerLine, Line, Report, StepLine, TunedLine};
+use super::{Args, Part};
+use crate::device::Gpu;
+use crate::error::Result;
+use crate::gpu::{self, Profiler};
+use crate::report::Bar;
+use crate::train::verify::{Trial, synthetic_batch};
+use crate::types::graph::Graph;
+
+/// About how long the pace of training is timed.
+const PACE_SECONDS: f64 = 1.0;
+
+pub fn measure(args: &Args, gpu: &Gpu, graph: &Graph, report: &mut Report) -> Result<()> {
+    let path = gpu::paths(gpu, !args.no_amp, !args.no_matrix)[0];
+    report.device = Some(gpu.description.to_string());
+    report.kernels = Some(path.to_string());
+    let trial = Trial::new(graph);
+    let batch = synthetic_batch(graph, report.batch_size, report.imgsz, report.imgsz);
+    let start = || Profiler::new(gpu, path, graph, &trial.state, &trial.settings, &batch);
+    if args.tune {
+        let bar = Bar::new("tuning");
+        let (file, searches) = start()?.tune(&|done, total| bar.set(done, total))?;
+        drop(bar);
+        tracing::info!("Saved the tiles in {}; delete that file to go back to the built-in choices", file.display());
+        report.tuning = searches.iter().map(TunedLine::of).collect();
+    }
+    if !args.wants(Part::Step) && !args.wants(Part::Layers) {
+        return Ok(());
+    }
+    let expected = trial.run(&mut *trial.cpu_engine()?)?;
+    let found = trial.run(&mut *gpu::trainer(gpu, path, graph, &trial.state, &trial.settings)?)?;
+    let whole = Check::from(&trial.compare(&expected, &found, path.mixed));
+
+    let mut profiler = start()?;
+    if args.wants(Part::Step) {
+        let cost = profiler.step()?;
+        let pace = profiler.pace(&batch, ((PACE_SECONDS / cost.seconds) as usize).clamp(1, 100))?;
+        report.step = Some(StepLine {
+            line: Line::new("forward, loss and backward", cost, whole),
+            images_per_second: report.batch_size as f64 / pace,
+            memory_bytes: profiler.memory(),
+        });
+    }
+    if args.wants(Part::Layers) {
+        let layers = profiler.layers()?;
+        let phases = profiler.phases(&layers)?.into_iter();
+        report.phases =
+            phases.map(|it| Line::new(it.name, it.cost, it.difference.map_or(whole, Check::from))).collect();
+        report.layers = layers.iter().map(LayerLine::of).collect();
+    }
+    Ok(())
+}
