@@ -1,4 +1,23 @@
-//! Trains YOLOv5 detectors on any GPU.
+//! Trains YOLOv5 detectors on any GPU, and runs them.
+//!
+//! [`train()`] takes the flags of the `yolotrain` program and reports to a callback. A [`Detector`] finds objects with
+//! the result. Log lines go to [`tracing`](https://docs.rs/tracing).
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//!
+//! use yolotrain::{Detector, DetectorOptions, Event};
+//!
+//! let outcome = yolotrain::train(["--data", "pets/data.yaml", "--epochs", "30"], |event| {
+//!     if let Event::EpochEnded { epoch, metrics: Some(metrics), .. } = event {
+//!         println!("epoch {epoch}: mAP50 {:.3}", metrics.map50);
+//!     }
+//!     ControlFlow::Continue(())
+//! })?;
+//! let detector = Detector::load(outcome.folder.join("weights/best.mpk"), &DetectorOptions::default())?;
+//! println!("{:?}", detector.detect_file("cat.jpg")?);
+//! # Ok::<(), yolotrain::Error>(())
+//! ```
 
 mod checkpoint;
 mod cli;
@@ -28,4 +47,8 @@ mod support;
 
 #[doc(hidden)]
 pub use cli::main as run_command_line;
+pub use cli::library::{Event, train};
 pub use error::{Error, ErrorKind, Result};
+pub use predict::{Detection, Detector, DetectorOptions};
+pub use train::Outcome;
+pub use types::results::Metrics;

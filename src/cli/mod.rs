@@ -15,11 +15,16 @@ mod train;
 mod val;
 mod weights;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use tracing::Level;
 
-use crate::error::Result;
+pub use train::library;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::report;
 
 #[derive(Parser)]
 #[command(name = "yolotrain", version, about, args_conflicts_with_subcommands = true, args_override_self = true)]
@@ -78,12 +83,30 @@ impl Command {
 /// Runs the program with the arguments of this process.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    // Only the first rank of a job speaks, but any may have an error to tell.
+    if follower().is_none() {
+        report::init_logging();
+    }
     match cli.command.unwrap_or(Command::Train(Box::new(cli.train))).run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            tell(&error);
             ExitCode::from(error.exit_code())
         }
+    }
+}
+
+/// This process's rank, unless it is alone or the first.
+fn follower() -> Option<usize> {
+    crate::train::launched().map(|(rank, _)| rank).filter(|&rank| rank > 0)
+}
+
+fn tell(error: &Error) {
+    match (follower(), error.kind()) {
+        (Some(_), ErrorKind::Interrupted) => {}
+        (Some(rank), _) => drop(writeln!(std::io::stderr(), "error on rank {rank}: {error}")),
+        (None, ErrorKind::Interrupted) if tracing::enabled!(Level::WARN) => tracing::warn!("{error}"),
+        (None, _) if tracing::enabled!(Level::ERROR) => tracing::error!("{error}"),
+        (None, _) => drop(writeln!(std::io::stderr(), "error: {error}")),
     }
 }

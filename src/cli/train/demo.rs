@@ -1,0 +1,35 @@
+//! What the program does without any argument: a small run that needs no download.
+
+use super::{Args, STOP};
+use crate::data::DEMO;
+use crate::error::Result;
+use crate::report::command_line;
+use crate::train::{Hyp, Settings};
+
+pub fn run(args: &Args) -> Result<()> {
+    tracing::info!("No arguments, so this is a demonstration: a tiny model learns generated shapes. See --help.");
+    let settings = Settings {
+        data: DEMO.into(),
+        weights: "".into(),
+        cfg: "tiny.yaml".into(),
+        imgsz: 96,
+        epochs: 15,
+        name: "demo".into(),
+        hyp: Hyp::default(),
+        ..Settings::default()
+    };
+    let outcome = super::launch(args, settings, &STOP, &|_| ())?;
+    let best = outcome.folder.join("weights").join("best.mpk");
+    let report = outcome.folder.join("report.html");
+    let (data, best) = (["--data", "path/to/data.yaml"], best.to_string_lossy());
+    tracing::info!(
+        "\nOpen {} to see how it went. To go on with your own data, describe it in a data.yaml:\n  \
+         train: images/train\n  val: images/val\n  names: [cat, dog]\n\
+         Then check it, train on it, and try the result as you can try this one:\n  {}\n  {}\n  {}",
+        report.display(),
+        command_line(&[&["check"][..], &data].concat()),
+        command_line(&[&data[..], &["--weights", "yolov5s.mpk", "--epochs", "100"]].concat()),
+        command_line(&["detect", "--weights", &best, "--imgsz", "96", "--source", "path/to/photos"]),
+    );
+    Ok(())
+}

@@ -1,0 +1,259 @@
+//! The flags of `train`. They hold only what was given, so that they can be laid over the defaults, a `--config`
+//! file or the settings of a resumed run.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+use serde_yaml::{Mapping, Value};
+
+use crate::cli::download::NetworkArgs;
+use crate::data::Cache;
+use crate::device::Api;
+use crate::error::Result;
+use crate::train::{Hyp, ValDevice, to_value};
+
+const MAIN: &str = "Training";
+const OPTIMISER: &str = "Optimiser";
+const DATA: &str = "Data";
+const DEVICE: &str = "Device";
+const OUTPUT: &str = "Validation and output";
+
+/// A serialised field is the setting of the same name.
+#[derive(clap::Args, Debug, Default, Serialize)]
+#[command(infer_long_args = true, args_override_self = true)]
+pub struct Args {
+    /// The dataset's data.yaml, or coco128.yaml or coco.yaml [default: coco128.yaml]
+    #[arg(long, value_name = "FILE", help_heading = MAIN)]
+    data: Option<PathBuf>,
+    /// A .mpk or .pt file or a release name to start from; '' trains from scratch [default: yolov5s.mpk]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "", value_parser = maybe_empty)]
+    #[arg(help_heading = MAIN)]
+    weights: Option<String>,
+    /// The model's graph: a YAML file, or a name such as yolov5s [default: that of --weights]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "", value_parser = maybe_empty)]
+    #[arg(help_heading = MAIN)]
+    cfg: Option<String>,
+    /// Hyperparameters: low, med, high, or a YAML file of changes to low [default: low]
+    #[arg(long, value_name = "FILE", help_heading = MAIN)]
+    #[serde(skip)]
+    hyp: Option<PathBuf>,
+    /// Passes over the training images [default: 100]
+    #[arg(long, value_name = "N", help_heading = MAIN)]
+    epochs: Option<usize>,
+    /// Images per batch, over all GPUs; -1 finds the largest that fits [default: 16]
+    #[arg(long, visible_alias = "batch", value_name = "N", allow_negative_numbers = true, help_heading = MAIN)]
+    batch_size: Option<i64>,
+    /// The long side of the images, in pixels [default: 640]
+    #[arg(long, visible_aliases = ["img", "img-size"], value_name = "N", help_heading = MAIN)]
+    imgsz: Option<usize>,
+    /// Go on from a checkpoint or a run folder, or else from the newest run
+    #[arg(long, value_name = "PATH", help_heading = MAIN)]
+    #[serde(skip)]
+    pub resume: Option<Option<PathBuf>>,
+    /// Take the settings from a run's opt.yaml; other flags win over it
+    #[arg(long, value_name = "FILE", conflicts_with = "resume", help_heading = MAIN)]
+    #[serde(skip)]
+    pub config: Option<PathBuf>,
+    /// Train for this long instead of --epochs, fitting the schedule to it
+    #[arg(long, value_name = "HOURS", help_heading = MAIN)]
+    time: Option<f64>,
+    /// Stop after this many epochs without a better model; 0 never does [default: 100]
+    #[arg(long, value_name = "N", help_heading = MAIN)]
+    patience: Option<usize>,
+    /// Seeds the first weights, the order of the images and their augmentation [default: 0]
+    #[arg(long, value_name = "N", help_heading = MAIN)]
+    seed: Option<u64>,
+    /// Search for better hyperparameters, training once per generation [without N: 300]
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "300", help_heading = MAIN)]
+    evolve: Option<usize>,
+
+    /// [default: SGD]
+    #[arg(long, value_name = "NAME", value_parser = ["SGD", "Adam", "AdamW"], help_heading = OPTIMISER)]
+    optimizer: Option<String>,
+    /// Lower the learning rate along a cosine instead of a line
+    #[arg(long, help_heading = OPTIMISER)]
+    cos_lr: bool,
+    /// Move the class targets this far from 0 and 1, in all [default: 0]
+    #[arg(long, value_name = "SHARE", help_heading = OPTIMISER)]
+    label_smoothing: Option<f64>,
+    /// Keep the first N layers as they are (10 is the backbone), or a list of layers
+    #[arg(long, value_name = "N", num_args = 1.., help_heading = OPTIMISER)]
+    freeze: Option<Vec<usize>>,
+
+    /// Treat all classes as one
+    #[arg(long, help_heading = DATA)]
+    single_cls: bool,
+    /// Batch images of like shape with little padding; no shuffling or mosaic
+    #[arg(long, help_heading = DATA)]
+    rect: bool,
+    /// Vary each batch's size by up to half
+    #[arg(long, help_heading = DATA)]
+    multi_scale: bool,
+    /// Draw images of rare and badly detected classes more often
+    #[arg(long, help_heading = DATA)]
+    image_weights: bool,
+    /// Make one image of twice the side from every four
+    #[arg(long, help_heading = DATA)]
+    quad: bool,
+    /// No mosaic in the last N epochs [default: 0]
+    #[arg(long, value_name = "N", help_heading = DATA)]
+    close_mosaic: Option<usize>,
+    /// Train on this share of the images [default: 1]
+    #[arg(long, value_name = "SHARE", help_heading = DATA)]
+    fraction: Option<f64>,
+    /// Keep the anchors even if they fit the labels badly
+    #[arg(long, help_heading = DATA)]
+    noautoanchor: bool,
+    /// Keep decoded images [without WHERE: ram]
+    #[arg(long, value_name = "WHERE", num_args = 0..=1, default_missing_value = "ram", help_heading = DATA)]
+    cache: Option<Cache>,
+    /// Threads that load images; results do not depend on it [default: nearly all cores]
+    #[arg(long, value_name = "N", help_heading = DATA)]
+    workers: Option<usize>,
+
+    /// auto, gpu, cpu, an index or part of a name from `yolotrain devices`, or a list such as 0,1 [default: auto]
+    #[arg(long, num_args = 0..=1, default_missing_value = "", value_parser = maybe_empty, help_heading = DEVICE)]
+    pub device: Option<String>,
+    /// The graphics API [default: the best on offer]
+    #[arg(long, help_heading = DEVICE)]
+    api: Option<Api>,
+    /// Compute in f32 instead of mixed precision
+    #[arg(long, help_heading = DEVICE)]
+    no_amp: bool,
+    /// Do not use the GPU's matrix units
+    #[arg(long, help_heading = DEVICE)]
+    no_matrix: bool,
+    /// Share BatchNorm statistics among the ranks of an MPI job
+    #[arg(long, help_heading = DEVICE)]
+    sync_bn: bool,
+
+    /// Where validation runs; the first two are the CPU, beside the next epoch [default: ndarray]
+    #[arg(long, value_name = "WHERE", help_heading = OUTPUT)]
+    val_device: Option<ValDevice>,
+    /// Validate every Nth epoch, and the last [default: 1]
+    #[arg(long, value_name = "N", help_heading = OUTPUT)]
+    val_period: Option<usize>,
+    /// Validate only the last epoch
+    #[arg(long, help_heading = OUTPUT)]
+    noval: bool,
+    /// Also keep every Nth epoch as weights/epochN.mpk [default: -1, none]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = OUTPUT)]
+    save_period: Option<i64>,
+    /// Save within an epoch once this long has passed since the last save [default: 3]
+    #[arg(long, value_name = "MINUTES", help_heading = OUTPUT)]
+    save_minutes: Option<f64>,
+    /// Save only at the end, and on Ctrl-C
+    #[arg(long, help_heading = OUTPUT)]
+    nosave: bool,
+    /// Draw no pictures
+    #[arg(long, help_heading = OUTPUT)]
+    noplots: bool,
+    /// Write the best model's detections as COCO JSON
+    #[arg(long, help_heading = OUTPUT)]
+    save_json: bool,
+    /// Results go to PROJECT/NAME [default: runs/train]
+    #[arg(long, value_name = "FOLDER", help_heading = OUTPUT)]
+    project: Option<PathBuf>,
+    /// The run's name; a number is added if it is taken [default: exp]
+    #[arg(long, help_heading = OUTPUT)]
+    name: Option<String>,
+    /// Write into PROJECT/NAME even if it exists
+    #[arg(long, help_heading = OUTPUT)]
+    exist_ok: bool,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    pub network: NetworkArgs,
+    #[command(flatten)]
+    #[serde(skip)]
+    cloud: CloudArgs,
+}
+
+/// Flags of YOLOv5 that mean nothing here. They are accepted so that an old command line still runs.
+#[derive(clap::Args, Debug, Default)]
+struct CloudArgs {
+    #[arg(long, hide = true)]
+    bucket: Option<String>,
+    #[arg(long, hide = true)]
+    entity: Option<String>,
+    #[arg(long = "upload_dataset", hide = true, num_args = 0..=1, default_missing_value = "")]
+    upload_dataset: Option<String>,
+    #[arg(long = "bbox_interval", hide = true, allow_negative_numbers = true)]
+    bbox_interval: Option<String>,
+    #[arg(long = "artifact_alias", hide = true)]
+    artifact_alias: Option<String>,
+    #[arg(long = "local_rank", hide = true, allow_negative_numbers = true)]
+    local_rank: Option<String>,
+}
+
+/// `cmd.exe` hands over `''` as it is, and Windows PowerShell drops it, which is why these values are optional.
+fn maybe_empty(text: &str) -> Result<String, std::convert::Infallible> {
+    Ok(if text == "''" { String::new() } else { text.to_owned() })
+}
+
+impl Args {
+    /// The settings that these flags change.
+    pub fn changes(&self) -> Result<Mapping> {
+        let mut changes = to_value(self)?.as_mapping().cloned().unwrap_or_default();
+        changes.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+        if let Some(file) = &self.hyp {
+            changes.insert("hyp".into(), to_value(&Hyp::load(file)?)?);
+        }
+        Ok(changes)
+    }
+
+    pub fn warn_of_cloud_flags(&self) {
+        let cloud = &self.cloud;
+        let advice = [
+            ("bucket", &cloud.bucket, "give --project a mounted folder, or copy the run folder afterwards"),
+            ("entity", &cloud.entity, "follow the run in TensorBoard or results.csv, and read report.html"),
+            ("upload_dataset", &cloud.upload_dataset, "nothing is uploaded; `yolotrain check` describes a dataset"),
+            ("bbox_interval", &cloud.bbox_interval, "val_batch0_pred.jpg and report.html show the predictions"),
+            ("artifact_alias", &cloud.artifact_alias, "give --data and --weights local files"),
+            ("local_rank", &cloud.local_rank, "for several GPUs use --device 0,1 or `mpirun -n 2 yolotrain ...`"),
+        ];
+        for (flag, _, instead) in advice.iter().filter(|(_, value, _)| value.is_some()) {
+            tracing::warn!("--{flag} is ignored: {instead}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::super::library::Flags;
+    use crate::train::Settings;
+
+    fn settings(words: impl IntoIterator<Item = impl Into<String>>) -> Settings {
+        let flags = Flags::try_parse_from(words.into_iter().map(Into::into)).unwrap();
+        Settings::default().with(&flags.args.changes().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn every_setting_has_a_flag_and_the_reported_command_gives_it_back() {
+        let line = "--data d.yaml --weights= --cfg m.yaml --hyp high --epochs 3 --batch-size -1 --imgsz 320 --time 0.5 \
+                    --patience 0 --seed 7 --evolve --optimizer AdamW --cos-lr --label-smoothing 0.1 --freeze 1 3 \
+                    --single-cls --rect --multi-scale --image-weights --quad --close-mosaic 2 --fraction 0.5 \
+                    --noautoanchor --cache --workers 2 --device 0,1 --api dx12 --no-amp --no-matrix --sync-bn \
+                    --val-device gpu --val-period 2 --noval --save-period 5 --save-minutes 1 --nosave --noplots \
+                    --save-json --project p --name 007 --exist-ok";
+        let given = settings(line.split(' '));
+        let defaults = Settings::default().entries().unwrap();
+        for (name, value) in given.entries().unwrap() {
+            assert_ne!(defaults[&name], value, "no flag set {name:?}");
+        }
+        let folder = tempfile::tempdir().unwrap();
+        given.save(folder.path()).unwrap();
+        assert_eq!(Settings::load(&folder.path().join("opt.yaml")).unwrap(), given);
+        assert_eq!(settings(given.arguments(folder.path()).unwrap()), Settings { exist_ok: false, ..given });
+    }
+
+    #[test]
+    fn yolov5s_spellings_work() {
+        let expected = Settings { imgsz: 416, batch_size: 8, epochs: 5, weights: "".into(), ..Settings::default() };
+        for size in ["--img", "--img-size", "--imgsz"] {
+            assert_eq!(settings([size, "416", "--batch", "8", "--epoch", "5", "--weights", "''"]), expected);
+        }
+    }
+}

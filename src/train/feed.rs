@@ -1,0 +1,108 @@
+//! A run's images: the loaders that its settings ask for, and the batches that it validates on.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::progress::{Cursor, Record};
+use super::run::Run;
+use super::settings::Settings;
+use crate::data::{self, Augment, Dataset, ImageSource, Loader, LoaderSettings, Task, ValSet};
+use crate::report::Bar;
+use crate::types::graph::Graph;
+use crate::types::weights::Weights;
+
+pub struct Feed {
+    training: Arc<ImageSource>,
+    pub validation: ValSet,
+    /// Over all ranks.
+    batch: usize,
+}
+
+impl Feed {
+    pub fn new(dataset: &Dataset, settings: &Settings, graph: &Graph) -> Self {
+        let (Settings { imgsz, cache, .. }, batch) = (*settings, settings.batch());
+        let bar = (cache != data::Cache::None).then(|| Bar::new("caching images"));
+        let progress = |_: &str, done, total| bar.iter().for_each(|bar| bar.set(done, total));
+        let training = ImageSource::for_training(dataset.split(Task::Train), imgsz, cache, &progress);
+        let validation = ImageSource::for_validation(dataset.split(Task::Val), imgsz, cache, &progress);
+        Self { training, validation: ValSet::new(validation, 2 * batch, graph.size_multiple()), batch }
+    }
+
+    pub fn describe(&self, data: &Path, classes: usize) -> String {
+        let (training, validation) = (self.images(), self.validation.source.split.samples.len());
+        let noun = if classes == 1 { "class" } else { "classes" };
+        format!("{}: {classes} {noun}, {training} training and {validation} validation images", data.display())
+    }
+
+    fn images(&self) -> usize {
+        self.training.split.samples.len()
+    }
+
+    /// Per epoch.
+    pub fn batches(&self) -> usize {
+        LoaderSettings { batch_size: self.batch, ..LoaderSettings::default() }.batches(self.images())
+    }
+
+    pub fn images_in_batch(&self, index: usize) -> usize {
+        self.batch.min(self.images() - index * self.batch)
+    }
+
+    pub fn labels(&self) -> Vec<(u32, [f32; 4])> {
+        let labels = self.training.split.samples.iter().flat_map(|sample| &sample.labels);
+        labels.map(|label| (label.class, label.rect.xywh())).collect()
+    }
+
+    /// Replaces the anchors in `weights` if they fit the labels badly.
+    pub fn fit_anchors(&self, settings: &Settings, graph: &Graph, weights: &mut Weights) {
+        let Some(cells) = weights.get_mut(&graph.anchors_name) else { return };
+        let (cells, strides) = (cells.values.as_chunks_mut::<2>().0, graph.strides());
+        let stride = |anchor: usize| strides[anchor / graph.anchors] as f32;
+        let pixels: Vec<_> = (0..cells.len()).map(|anchor| cells[anchor].map(|side| side * stride(anchor))).collect();
+        let limit = settings.hyp.anchor_t as f32;
+        let fitted = data::autoanchor(&self.training.split, &pixels, settings.imgsz, limit, settings.seed);
+        // The smallest go to the finest level, wherever the head lists it.
+        let mut places: Vec<_> = (0..cells.len()).collect();
+        places.sort_by_key(|&anchor| strides[anchor / graph.anchors]);
+        for (anchor, sides) in places.into_iter().zip(fitted.unwrap_or_default()) {
+            cells[anchor] = sides.map(|side| side / stride(anchor));
+        }
+    }
+
+    /// The batches from `cursor` on. Each number of `redraws` gives other ones.
+    pub fn loader(&self, run: &Run, cursor: &Cursor, record: &Record, redraws: usize) -> Loader {
+        let (settings, hyp, ranks) = (&run.settings, &run.settings.hyp, run.context.ranks);
+        let augment = Augment {
+            hsv_h: hyp.hsv_h,
+            hsv_s: hyp.hsv_s,
+            hsv_v: hyp.hsv_v,
+            degrees: hyp.degrees,
+            translate: hyp.translate,
+            scale: hyp.scale,
+            shear: hyp.shear,
+            perspective: hyp.perspective,
+            flipud: hyp.flipud,
+            fliplr: hyp.fliplr,
+            mosaic: hyp.mosaic,
+            mixup: hyp.mixup,
+            copy_paste: hyp.copy_paste,
+        };
+        let loading = LoaderSettings {
+            batch_size: self.batch,
+            stride: run.network.graph.size_multiple(),
+            augment,
+            seed: settings.seed ^ ((redraws as u64) << 48),
+            rect: settings.rect,
+            multi_scale: settings.multi_scale,
+            quad: settings.quad,
+            mosaic_epochs: match settings.close_mosaic {
+                0 => usize::MAX,
+                last => cursor.epochs.saturating_sub(last),
+            },
+            class_ap: settings.image_weights.then(|| record.class_ap.clone()),
+            rank: ranks.rank,
+            ranks: ranks.count,
+            workers: settings.workers.unwrap_or_else(|| ranks.share_of(data::default_workers())).max(1),
+        };
+        Loader::start(self.training.clone(), loading, cursor.epoch, cursor.batch)
+    }
+}

@@ -1,0 +1,95 @@
+//! Ranks that talk through MPI.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Root};
+
+use super::ranks::{Link, Ranks};
+use crate::error::{Error, Result};
+use crate::types::engine::Collective;
+
+struct Channel {
+    communicator: SimpleCommunicator,
+    /// Kept between sums, since the gradients take tens of megabytes.
+    scratch: Vec<f32>,
+}
+
+// SAFETY: a communicator is only a handle, and `with_ranks` makes sure that any thread may call the library.
+unsafe impl Send for Channel {}
+
+struct MpiLink(Mutex<Channel>);
+
+impl MpiLink {
+    fn channel(&self) -> MutexGuard<'_, Channel> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Collective for MpiLink {
+    fn sum(&self, values: &mut [f32]) -> Result<()> {
+        let Channel { communicator, scratch } = &mut *self.channel();
+        scratch.clear();
+        scratch.extend_from_slice(values);
+        communicator.all_reduce_into(&scratch[..], values, SystemOperation::sum());
+        Ok(())
+    }
+}
+
+impl Link for MpiLink {
+    fn gather(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let communicator = &self.channel().communicator;
+        let mut lengths = vec![0u64; communicator.size() as usize];
+        communicator.all_gather_into(&(bytes.len() as u64), &mut lengths[..]);
+        let broadcast = |(rank, length): (i32, u64)| {
+            let mut part = if rank == communicator.rank() { bytes.clone() } else { vec![0; length as usize] };
+            communicator.process_at_rank(rank).broadcast_into(&mut part[..]);
+            part
+        };
+        Ok((0..).zip(lengths).map(broadcast).collect())
+    }
+}
+
+/// Joins the MPI job that this process was started in, for as long as `work` runs.
+pub fn with_ranks<T>(work: impl FnOnce(&Ranks) -> Result<T>) -> Result<T> {
+    use_every_core();
+    let Some((universe, Threading::Multiple)) = mpi::initialize_with_threading(Threading::Multiple) else {
+        return Err(Error::input("this MPI library does not offer MPI_THREAD_MULTIPLE; use a build that does"));
+    };
+    let world = universe.world();
+    let machine = world.split_shared(world.rank());
+    let link = || Arc::new(MpiLink(Mutex::new(Channel { communicator: world.duplicate(), scratch: Vec::new() })));
+    let ranks = Ranks {
+        rank: world.rank() as usize,
+        count: world.size() as usize,
+        local_rank: machine.rank() as usize,
+        local_count: machine.size() as usize,
+        links: Some([link(), link()]),
+    };
+    // Leaving the job in good order waits for all the others. After an error or a panic they may never come, so the
+    // process just exits, and the launcher ends the rest.
+    let job = ManuallyDrop::new((ranks, machine, universe));
+    let value = work(&job.0)?;
+    drop(ManuallyDrop::into_inner(job));
+    Ok(value)
+}
+
+/// Unless told otherwise, Open MPI binds a rank to as little as one core, which would starve the loader.
+fn use_every_core() {
+    #[cfg(target_os = "linux")]
+    {
+        unsafe extern "C" {
+            fn sched_setaffinity(pid: i32, bytes: usize, mask: *const u8) -> i32;
+        }
+        let set = |name| std::env::var_os(name).is_some();
+        let chosen = ["OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_orte_rankfile"];
+        if set("OMPI_MCA_orte_bound_at_launch") && !chosen.into_iter().any(set) {
+            let all = [u8::MAX; 128];
+            // SAFETY: the mask is as long as it says. The kernel keeps the thread inside its control group's cores.
+            unsafe { sched_setaffinity(0, all.len(), all.as_ptr()) };
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! How far a run has come: what a checkpoint holds besides the tensors, so that a resumed run equals an unbroken one.
+//!
+//! Stored checkpoints must always load, so a new field needs a default.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::schedule::Rates;
+use super::settings::{MAX_EPOCHS, Settings};
+use crate::report::EpochRow;
+use crate::types::engine::{Losses, State};
+use crate::types::results::Metrics;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub settings: Settings,
+    pub cursor: Cursor,
+    pub record: Record,
+}
+
+impl Progress {
+    /// Whether what a file gave can be counted on, for a model of `classes` classes.
+    pub fn is_sound(&self, classes: usize) -> bool {
+        let Self { cursor, record, .. } = self;
+        cursor.batch <= cursor.batches
+            && (1..=u32::MAX as usize).contains(&cursor.batches)
+            && (1..=MAX_EPOCHS).contains(&cursor.epochs)
+            && record.rows.iter().map(|row| row.epoch).eq(0..cursor.epoch)
+            && [0, classes].contains(&record.class_ap.len())
+    }
+}
+
+/// Where the training loop stands. Randomness needs no entry: it follows from the seed, the epoch and the batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cursor {
+    pub epoch: usize,
+    /// The length of the run, which a time budget changes as it goes.
+    pub epochs: usize,
+    /// Batches done in this epoch. When that is all of them, the epoch still has to be validated.
+    pub batch: usize,
+    /// Batches per epoch.
+    pub batches: usize,
+    /// Batches since the last update.
+    pub pending: usize,
+    /// Updates so far, skipped ones too.
+    pub updates: u64,
+    /// The latest batch's learning rates.
+    pub lr: [f64; 3],
+    /// The sum of this epoch's losses, and the number of batches in it.
+    pub loss_sum: [f64; 3],
+    pub loss_count: f64,
+    /// Spent in training so far.
+    pub seconds: f64,
+    /// Mixed precision gave non-finite numbers in this run.
+    pub f32_only: bool,
+}
+
+impl Cursor {
+    /// The start of `epoch`. As in YOLOv5, `pending` carries over although the gradients are dropped.
+    pub fn at_start_of(self, epoch: usize) -> Self {
+        Self { epoch, batch: 0, loss_sum: [0.0; 3], loss_count: 0.0, ..self }
+    }
+
+    /// Counts one batch, and returns whether an update is due after it.
+    pub fn advance(&mut self, rates: &Rates) -> bool {
+        (self.batch, self.pending, self.lr) = (self.batch + 1, self.pending + 1, rates.lr);
+        let due = self.pending >= rates.accumulate;
+        if due {
+            (self.pending, self.updates) = (0, self.updates + 1);
+        }
+        due
+    }
+
+    /// The run's length. Under a budget of `hours`, that is as many epochs as fit at the pace of the `done` so far.
+    pub fn epochs_that_fit(&self, hours: Option<f64>, done: usize) -> usize {
+        match hours {
+            Some(hours) if done > 0 => {
+                ((done as f64 * hours * 3600.0 / self.seconds).round() as usize).min(MAX_EPOCHS).max(done)
+            }
+            _ => self.epochs,
+        }
+    }
+
+    pub fn mean_losses(&self) -> Option<Losses> {
+        (self.loss_count > 0.0).then(|| self.loss_sum.map(|sum| (sum / self.loss_count) as f32))
+    }
+}
+
+/// A moment from which training can go on. All its numbers are finite.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub state: Arc<State>,
+    pub cursor: Cursor,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    #[default]
+    Training,
+    /// Only the final report is left.
+    Reporting,
+    Finished,
+}
+
+/// What validation has found in the epochs so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub stage: Stage,
+    /// One for each epoch.
+    pub rows: Vec<EpochRow>,
+    /// The fitness of the model in `best.mpk`, if that was validated.
+    pub kept_fitness: Option<f64>,
+    /// Each class's latest AP50-95, for `--image-weights`.
+    pub class_ap: Vec<f64>,
+    /// Patience counts from here at the earliest, so that an extended run gets all of it.
+    pub patient_since: usize,
+    /// The figures of the final report.
+    pub reported: Metrics,
+}
+
+impl Record {
+    /// The fittest validated epoch. Of equals, the latest.
+    pub fn best(&self) -> Option<&EpochRow> {
+        let validated = self.rows.iter().filter(|row| row.validated);
+        validated.max_by(|a, b| a.metrics.fitness().total_cmp(&b.metrics.fitness()))
+    }
+
+    pub fn is_out_of_patience(&self, patience: usize) -> bool {
+        let (Some(best), Some(last)) = (self.best(), self.rows.last()) else { return false };
+        patience > 0 && last.validated && last.epoch >= best.epoch.max(self.patient_since).saturating_add(patience)
+    }
+
+    /// Whether the model has been validated and has found next to nothing each time.
+    pub fn has_learned_nothing(&self) -> bool {
+        self.best().is_some_and(|best| best.metrics.map50 < 1e-3)
+    }
+}

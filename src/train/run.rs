@@ -1,0 +1,196 @@
+//! What stays the same throughout a run, and the phases that a run goes through.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::backend::Backend;
+use super::epochs::{self, Ending};
+use super::feed::Feed;
+use super::progress::{Progress, Record, Snapshot, Stage};
+use super::settings::Settings;
+use super::{Context, Outcome, advice, validate};
+use crate::error::{Error, Result};
+use crate::model::Summary;
+use crate::report::{self, About, Event, Reporter};
+use crate::types::engine::{EngineSettings, LossSettings};
+use crate::types::graph::Graph;
+use crate::types::run_folder::RunFolder;
+use crate::types::spec::ModelSpec;
+use crate::{checkpoint, loss};
+
+/// A model without its weights.
+pub struct Network {
+    pub spec: ModelSpec,
+    pub graph: Graph,
+    pub names: Vec<String>,
+    /// The file that the description came from.
+    pub origin: PathBuf,
+}
+
+/// Where a run writes.
+pub struct Folder {
+    pub path: PathBuf,
+    /// Only the first rank has it, and only that rank writes.
+    lock: Option<RunFolder>,
+}
+
+impl Folder {
+    /// The first rank calls `take`. The others learn the path.
+    pub fn shared(context: Context, take: impl FnOnce() -> Result<RunFolder>) -> Result<Self> {
+        let lock = context.ranks.leads().then(take).transpose()?;
+        let path = context.ranks.leaders(lock.as_ref().map(|lock| lock.path().to_owned()).unwrap_or_default())?;
+        Ok(Self { path, lock })
+    }
+
+    /// The path, for the rank that writes there.
+    pub fn writable(&self) -> Option<&Path> {
+        self.lock.as_ref().map(RunFolder::path)
+    }
+
+    pub fn checkpoint(&self, stem: &str) -> PathBuf {
+        self.path.join("weights").join(format!("{stem}.mpk"))
+    }
+}
+
+pub struct Run<'a> {
+    pub context: Context<'a>,
+    pub settings: Settings,
+    pub network: Network,
+    pub feed: Arc<Feed>,
+    pub backend: Box<dyn Backend>,
+    /// A generation of a search has none, and saves nothing.
+    pub folder: Option<Folder>,
+}
+
+/// A run, with the moment that it starts from.
+pub struct Ready<'a> {
+    pub run: Run<'a>,
+    pub start: Snapshot,
+    pub record: Record,
+}
+
+impl Ready<'_> {
+    /// Trains and reports. An error on the way says how to go on.
+    pub fn execute(self) -> Result<Outcome> {
+        let Self { run, start, record } = self;
+        run.execute(start, record).map_err(|error| run.with_way_on(error))
+    }
+}
+
+impl Run<'_> {
+    fn execute(&self, start: Snapshot, record: Record) -> Result<Outcome> {
+        self.context.stop.heed();
+        let about = self.about()?;
+        let reporter = self.open_reports(&about, &record)?;
+        advice::before_training(self, &start.cursor);
+        let (last, record) = match record.stage {
+            Stage::Training => match epochs::train(self, &reporter, start, record)? {
+                Ending::Recorded(last, record) => (last, record),
+                Ending::Diverged(error) => return Err(error),
+            },
+            Stage::Reporting | Stage::Finished => (start, record),
+        };
+        validate::final_report(self, &about, &reporter.finish(), &last, record)
+    }
+
+    pub fn about(&self) -> Result<About> {
+        let mut devices = self.context.ranks.gather(self.backend.describe())?;
+        let ranks = if devices.len() > 1 { format!("{} ranks on ", devices.len()) } else { String::new() };
+        devices.dedup();
+        let Network { graph, names, origin, .. } = &self.network;
+        Ok(About {
+            device: ranks + &devices.join("; "),
+            dataset: self.feed.describe(&self.settings.data, names.len()),
+            model: format!("{}: {}", origin.display(), Summary::of(graph)),
+            command: self.settings.arguments(self.folder.as_ref().map_or(Path::new(""), |folder| &folder.path))?,
+            names: names.clone(),
+        })
+    }
+
+    fn open_reports(&self, about: &About, record: &Record) -> Result<Reporter> {
+        if let Some(folder) = self.writable() {
+            let weights = folder.join("weights");
+            std::fs::create_dir_all(&weights).map_err(|cause| Error::writing(&weights, cause))?;
+            self.settings.save(folder)?;
+            report::log_to(folder)?;
+            tracing::info!("Writing to {}", folder.display());
+        }
+        let reporter = Reporter::start(self.writable(), about, record.rows.clone(), self.draws())?;
+        if self.draws() && record.rows.is_empty() {
+            reporter.send(Event::Labels(self.feed.labels()));
+        }
+        Ok(reporter)
+    }
+
+    /// The run's folder, if this process writes to one.
+    pub fn writable(&self) -> Option<&Path> {
+        self.folder.as_ref()?.writable()
+    }
+
+    pub fn draws(&self) -> bool {
+        !self.settings.noplots && self.writable().is_some()
+    }
+
+    /// Writes `weights/{stem}.mpk`, with all that it takes to resume.
+    pub fn save(&self, stem: &str, snapshot: &Snapshot, record: &Record) -> Result<()> {
+        let Some(folder) = self.folder.as_ref().filter(|folder| folder.writable().is_some()) else { return Ok(()) };
+        let path = folder.checkpoint(stem);
+        let progress = Progress { settings: self.settings.clone(), cursor: snapshot.cursor, record: record.clone() };
+        let progress = serde_json::to_value(progress).map_err(|cause| Error::writing(&path, cause))?;
+        let (Network { spec, names, .. }, state) = (&self.network, &*snapshot.state);
+        checkpoint::save(&path, spec, names, &state.ema, Some((state, &progress)))
+    }
+
+    /// Adds the command that resumes the run, if there is a checkpoint to resume.
+    pub fn with_way_on(&self, error: Error) -> Error {
+        let last = self.folder.as_ref().map(|folder| folder.checkpoint("last"));
+        match last.filter(|last| last.is_file()) {
+            Some(last) => error_with_resume_command(self.context, &error, &last),
+            None => error,
+        }
+    }
+
+    pub fn loss(&self) -> LossSettings {
+        let hyp = &self.settings.hyp;
+        let gains = loss::Gains {
+            box_gain: hyp.box_gain as f32,
+            obj_gain: hyp.obj as f32,
+            cls_gain: hyp.cls as f32,
+            obj_pw: hyp.obj_pw as f32,
+            cls_pw: hyp.cls_pw as f32,
+            anchor_t: hyp.anchor_t as f32,
+            fl_gamma: hyp.fl_gamma as f32,
+            label_smoothing: self.settings.label_smoothing as f32,
+        };
+        loss::settings(&gains, &self.network.graph, self.settings.imgsz)
+    }
+
+    /// `--quad` leaves a quarter as many images in a batch, so each weighs four times as much.
+    pub fn quad_gain(&self) -> f32 {
+        if self.settings.quad { 4.0 } else { 1.0 }
+    }
+
+    pub fn engine_settings(&self) -> EngineSettings {
+        let mut loss = self.loss();
+        for gain in [&mut loss.box_gain, &mut loss.obj_gain, &mut loss.cls_gain] {
+            *gain *= self.quad_gain();
+        }
+        let ranks = self.context.ranks.collective();
+        EngineSettings {
+            loss,
+            optimizer: self.settings.optimizer,
+            frozen: self.settings.frozen_layers(Summary::of(&self.network.graph).layers),
+            sync_bn: self.settings.sync_bn && ranks.is_some(),
+            ranks,
+        }
+    }
+}
+
+pub fn error_with_resume_command(context: Context, error: &Error, path: &Path) -> Error {
+    let launcher = match context.ranks.count {
+        1 => String::new(),
+        count => format!("mpirun -n {count} "),
+    };
+    let command = report::command_line(&["--resume", &path.to_string_lossy()]);
+    Error::new(error.kind(), format!("{error}\nTo go on from what is saved:\n  {launcher}{command}"))
+}

@@ -1,0 +1,203 @@
+//! From settings to a run that is ready for its first step. All bad input is found here.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::ScopedJoinHandle;
+
+use super::Context;
+use super::backend::{self, Backend};
+use super::feed::Feed;
+use super::progress::{Cursor, Record, Snapshot};
+use super::run::{Folder, Network, Ready, Run};
+use super::settings::Settings;
+use crate::checkpoint::{self, Checkpoint};
+use crate::data::{DataConfig, Dataset, ScanOptions, Task};
+use crate::device::{self, Compute, Request};
+use crate::error::{Error, Result};
+use crate::geometry::Size;
+use crate::model::{self, Summary};
+use crate::report::{self, Bar};
+use crate::types::engine::State;
+use crate::types::graph::Graph;
+use crate::types::run_folder::RunFolder;
+use crate::types::spec::{Anchors, ModelSpec};
+use crate::types::weights::Weights;
+
+/// The most images that `--batch-size -1` gives one device.
+const MAX_AUTOMATIC_BATCH: usize = 1024;
+
+pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
+    let (inputs, origin) = Inputs::load(context, &mut settings, |settings| Origin::load(context, settings))?;
+    let mut ready = inputs.begin(context, settings, &origin, None)?;
+    let Settings { name, exist_ok, .. } = &ready.run.settings;
+    let create = || RunFolder::create(&ready.run.settings.project(), name, *exist_ok);
+    ready.run.folder = Some(Folder::shared(context, create)?);
+    Ok(ready)
+}
+
+/// What a new model is made from.
+pub struct Origin {
+    spec: ModelSpec,
+    spec_file: PathBuf,
+    pretrained: Option<(Weights, PathBuf)>,
+}
+
+impl Origin {
+    pub fn load(context: Context, settings: &Settings) -> Result<Self> {
+        let has_cfg = !settings.cfg.as_os_str().is_empty();
+        let spec_file = if has_cfg { settings.cfg.clone() } else { "yolov5s.yaml".into() };
+        let spec = model::load_spec(&spec_file)?;
+        if settings.weights.as_os_str().is_empty() {
+            return Ok(Self { spec, spec_file, pretrained: None });
+        }
+        let file = context.host.weights_file(&settings.weights)?;
+        let Checkpoint { spec: own_spec, weights, .. } = checkpoint::load_for_transfer(&file)?;
+        let (spec, spec_file) = if has_cfg { (spec, spec_file) } else { (own_spec, file.clone()) };
+        Ok(Self { spec, spec_file, pretrained: Some((weights, file)) })
+    }
+
+    fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
+        let mut spec = ModelSpec { nc: names.len(), ..self.spec.clone() };
+        if let Some(count) = settings.hyp.anchors_per_level() {
+            spec.anchors = Anchors::Count(count);
+        }
+        let graph = model::graph(&spec, self.spec_file.display())?;
+        Ok(Network { spec, graph, names: names.to_vec(), origin: self.spec_file.clone() })
+    }
+
+    fn weights(&self, settings: &Settings, network: &Network) -> Result<Weights> {
+        let mut weights = model::fresh_weights(&network.spec, &network.graph, settings.seed);
+        let with_anchors = self.pretrained.is_some()
+            && settings.cfg.as_os_str().is_empty()
+            && settings.hyp.anchors_per_level().is_none();
+        if settings.noautoanchor && !with_anchors && matches!(network.spec.anchors, Anchors::Count(_)) {
+            return Err(Error::input(
+                "`anchors` is only a count, which leaves the sizes to autoanchor; list them, or drop --noautoanchor",
+            ));
+        }
+        if let Some((pretrained, file)) = &self.pretrained {
+            let copied = model::transfer(pretrained, &mut weights, &network.graph, with_anchors);
+            tracing::info!("Transferred {copied}/{} items from {}", weights.len(), file.display());
+            if copied < weights.len() / 2 {
+                tracing::warn!("most of the model starts from scratch, because --cfg describes another than --weights");
+            }
+        }
+        Ok(weights)
+    }
+}
+
+/// The device and the dataset, which take the longest to get.
+pub struct Inputs {
+    compute: Compute,
+    pub dataset: Dataset,
+}
+
+impl Inputs {
+    /// Opens the device, scans the dataset and calls `also`, side by side. Makes `settings.data` absolute.
+    pub fn load<T: Send>(
+        context: Context,
+        settings: &mut Settings,
+        also: impl FnOnce(&Settings) -> Result<T> + Send,
+    ) -> Result<(Self, T)> {
+        let ranks = context.ranks;
+        let local_rank = (ranks.count > 1).then_some(ranks.local_rank);
+        let request = Request { device: settings.device.clone(), api: settings.api, local_rank };
+        let given = &*settings;
+        let (compute, files) = std::thread::scope(|scope| {
+            let compute = scope.spawn(|| device::open(&request));
+            // The other ranks then find the downloads and the scan in the cache.
+            let files = ranks.leader_first(|| {
+                context.host.fetch_dataset(&given.data)?;
+                let config = DataConfig::open(&given.data)?;
+                let other = scope.spawn(|| also(given));
+                let bar = Bar::new("scanning");
+                let options = ScanOptions { single_cls: given.single_cls, fraction: given.fraction };
+                let progress = |_: &str, done, total| bar.set(done, total);
+                let dataset = Dataset::load(&config, &[Task::Train, Task::Val], &options, &progress);
+                let other = joined(other);
+                Ok((config.origin, dataset?, other?))
+            });
+            (joined(compute), files)
+        });
+        let (compute, (data, dataset, other)) = (compute?, files?);
+        settings.data = data;
+        Ok((Self { compute, dataset }, other))
+    }
+
+    /// A run from its first batch, without a folder. `feed` is that of an earlier run on the same images.
+    pub fn begin<'a>(
+        &self,
+        context: Context<'a>,
+        settings: Settings,
+        origin: &Origin,
+        feed: Option<Arc<Feed>>,
+    ) -> Result<Ready<'a>> {
+        let network = origin.network(&settings, &self.dataset.names)?;
+        let run = self.assemble(context, settings, network, feed)?;
+        let mut weights = origin.weights(&run.settings, &run.network)?;
+        if !run.settings.noautoanchor {
+            run.feed.fit_anchors(&run.settings, &run.network.graph, &mut weights);
+        }
+        let cursor = Cursor { epochs: run.settings.epochs, batches: run.feed.batches(), ..Cursor::default() };
+        Ok(Ready { run, start: Snapshot { state: State::fresh(weights).into(), cursor }, record: Record::default() })
+    }
+
+    /// Fits the settings to the network and the device, and says what the run is.
+    pub fn assemble<'a>(
+        &self,
+        context: Context<'a>,
+        mut settings: Settings,
+        network: Network,
+        feed: Option<Arc<Feed>>,
+    ) -> Result<Run<'a>> {
+        fit_to_graph(&mut settings, &network.graph)?;
+        let backend = backend::open(&self.compute, &settings, &network.graph)?;
+        let (ranks, images) = (context.ranks, self.dataset.split(Task::Train).samples.len());
+        if settings.batch_size == -1 {
+            let own = largest_batch(&*backend, &network.graph, &settings, images.div_ceil(ranks.count));
+            let total = ranks.gather(own)?.into_iter().min().unwrap_or(own) * ranks.count;
+            tracing::info!("Batch size {total} is the largest that suits this device and dataset");
+            settings.batch_size = total as i64;
+        } else if settings.batch() < ranks.count {
+            let count = ranks.count;
+            return Err(Error::input(format!("--batch-size is the total of all {count} ranks; use {count} or more")));
+        }
+        let is_first = feed.is_none();
+        let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph).into());
+        let run = Run { context, settings, network, feed, backend, folder: None };
+        if is_first {
+            report::introduce(&run.about()?);
+        }
+        Ok(run)
+    }
+}
+
+fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn fit_to_graph(settings: &mut Settings, graph: &Graph) -> Result<()> {
+    let multiple = graph.size_multiple();
+    let imgsz = settings.imgsz.next_multiple_of(multiple).max(2 * multiple);
+    if imgsz != settings.imgsz {
+        let given = std::mem::replace(&mut settings.imgsz, imgsz);
+        tracing::warn!("--imgsz {given} becomes {imgsz}: this model takes multiples of {multiple}, from two up");
+    }
+    let layers = Summary::of(graph).layers;
+    let frozen = settings.frozen_layers(layers);
+    if frozen.iter().any(|&layer| layer >= layers) || (0..layers).all(|layer| frozen.contains(&layer)) {
+        let last = layers - 1;
+        return Err(Error::input(format!(
+            "--freeze: the model has the layers 0 to {last}; name only those, and leave at least one to train"
+        )));
+    }
+    Ok(())
+}
+
+/// The most images, up to `images`, that one device is predicted to hold at the largest size the loader makes.
+pub fn largest_batch(backend: &dyn Backend, graph: &Graph, settings: &Settings, images: usize) -> usize {
+    let side = if settings.multi_scale { settings.imgsz * 3 / 2 } else { settings.imgsz };
+    let size = Size::square(side.next_multiple_of(graph.size_multiple()));
+    let batches: Vec<usize> = (1..=images.min(MAX_AUTOMATIC_BATCH)).collect();
+    batches.partition_point(|&batch| backend.fits(graph, batch, size)).max(1)
+}

@@ -1,0 +1,108 @@
+//! Validating a run's model: after an epoch, and for the final report.
+
+use super::Outcome;
+use super::progress::{Record, Snapshot, Stage};
+use super::ranks::Ranks;
+use super::run::Run;
+use super::{advice, stop};
+use crate::checkpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::eval::{self, Findings, Job, Outputs, Shard};
+use crate::loss::Criterion;
+use crate::predict;
+use crate::report::{self, About, Bar, Training};
+use crate::types::results::Validation;
+use crate::types::weights::Weights;
+
+/// NMS's threshold in the final validation on COCO.
+const COCO_IOU: f32 = 0.65;
+
+/// The figures and losses of an epoch's EMA.
+pub fn epoch(run: &Run, ranks: &Ranks, ema: &Weights) -> Result<Validation> {
+    let loss = Some(Criterion::new(&run.loss(), &run.network.graph, ema));
+    let settings = eval::Settings { loss, ..settings(run) };
+    with_findings(run, ranks, ema, &settings, |job, findings| Ok(job.summarize(findings)))
+}
+
+/// Strips `best.mpk`, validates what is then on disk, writes the reports, and marks `last.mpk` as finished.
+pub fn final_report(run: &Run, about: &About, training: &Training, last: &Snapshot, record: Record) -> Result<Outcome> {
+    let Some(folder) = &run.folder else { return Err(Error::failed("a run without a folder has no final report")) };
+    let (ranks, best) = (run.context.ranks, folder.checkpoint("best"));
+    let mut weights = last.state.ema.clone();
+    if folder.writable().is_some() {
+        match checkpoint::load(&best) {
+            Ok(found) => weights = found.weights,
+            Err(error) => tracing::warn!("{error}\nThe last epoch's model takes its place."),
+        }
+        checkpoint::save(&best, &run.network.spec, &run.network.names, &weights, None)?;
+        weights = checkpoint::load(&best)?.weights;
+        crate::model::check_weights(&run.network.graph, &weights, best.display())?;
+    }
+    weights.values_mut().try_for_each(|tensor| ranks.follow(&mut tensor.values))?;
+
+    tracing::info!("Validating {}", best.display());
+    let is_coco = run.feed.validation.source.split.is_coco;
+    let mut settings = settings(run);
+    if is_coco {
+        settings.iou_thres = COCO_IOU;
+    }
+    let predictions = (is_coco || run.settings.save_json).then(|| "best".to_owned());
+    let outputs = Outputs { gallery: run.draws(), predictions, ..Outputs::default() };
+    let results = with_findings(run, ranks, &weights, &settings, |job, findings| match folder.writable() {
+        Some(path) => job.conclude(findings, path, &outputs),
+        None => Ok(job.summarize(findings)),
+    })?;
+    if let Some(path) = folder.writable() {
+        report::print_validation(&results, true);
+        report::save_validation(path, about, &results, Some(training), run.draws());
+    }
+    if record.has_learned_nothing() {
+        advice::warn_of_zero_map(record.rows.len());
+    }
+    run.save("last", last, &Record { stage: Stage::Finished, reported: results.metrics, ..record })?;
+    tracing::info!("Finished. The best model is {}", best.display());
+    Ok(Outcome { folder: folder.path.clone(), metrics: results.metrics })
+}
+
+fn settings(run: &Run) -> eval::Settings {
+    let threads = run.context.ranks.share_of(predict::cores());
+    eval::Settings { single_cls: run.settings.single_cls, threads, ..eval::Settings::default() }
+}
+
+/// Has each rank go through its share of the images, and hands `then` the findings of all.
+fn with_findings<T>(
+    run: &Run,
+    ranks: &Ranks,
+    weights: &Weights,
+    settings: &eval::Settings,
+    then: impl FnOnce(Job, &Findings) -> Result<T>,
+) -> Result<T> {
+    let (set, names) = (&run.feed.validation, &run.network.names[..]);
+    let attempt = || {
+        let (model, bar) = (run.backend.model(&run.network.graph, weights)?, Bar::new("validating"));
+        let shard = Shard { rank: ranks.rank, ranks: ranks.count };
+        let job = Job { model: &model, set, names, settings };
+        let findings = job.run(shard, run.context.stop.flag(), &|done, total| bar.set(done, total))?;
+        Ok((model, findings))
+    };
+    let own = attempt().or_else(|error: Error| match error.kind() {
+        ErrorKind::OutOfMemory if run.backend.move_validation_to_cpu() => {
+            tracing::warn!("the GPU has no room to validate ({error}); validating on the CPU from now on");
+            attempt()
+        }
+        _ => Err(error),
+    });
+    let own = match own {
+        Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error),
+        own => own.ok(),
+    };
+    // A rank that was stopped must not leave the others waiting for its findings.
+    let (Some((model, mut findings)), [false]) = ranks.any([own.is_none()]).map(|stopped| (own, stopped))? else {
+        return Err(stop::interrupted());
+    };
+    if ranks.count > 1 {
+        let parts = ranks.gather(serde_bytes::ByteBuf::from(findings.to_bytes()))?;
+        findings = Findings::merge(parts.iter().map(|part| Findings::from_bytes(part)).collect::<Result<_>>()?);
+    }
+    then(Job { model: &model, set, names, settings }, &findings)
+}
