@@ -8,6 +8,8 @@ mod augment;
 mod builtin;
 mod config;
 mod dataset;
+#[cfg(test)]
+mod fuzz;
 mod labels;
 mod loader;
 mod pixels;

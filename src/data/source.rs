@@ -198,12 +198,12 @@ fn all_of(moved: usize, bytes: &[u8]) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::data::tests::{QUIET, shapes};
+    use crate::data::tests::{QUIET, blocks};
 
     #[test]
     fn a_cache_is_made_only_if_it_fits() {
-        let (_folder, split) = shapes(4, 32);
-        let needed = 4 * 32 * 32 * 3;
+        let (_folder, split) = blocks(1, "png");
+        let needed = 32 * 12 * 3;
         let store = |room| ImageSource::new(&split, 32, Filter::Area).cached(Cache::Ram, Some(room), QUIET).store;
         assert!(matches!(store(needed), Store::Nothing));
         assert!(matches!(store(2 * needed), Store::Ram(_)));

@@ -71,3 +71,22 @@ impl Gains {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The expected colours are OpenCV 5.1's: `cvtColor` to HSV, a table for each channel, and back.
+    #[test]
+    #[rustfmt::skip]
+    fn colours_change_as_in_opencv() {
+        let colours = [[200, 50, 50], [50, 190, 60], [60, 90, 210], [114, 114, 114], [255, 0, 3], [0, 0, 0], [250, 240, 10], [17, 3, 29]];
+        let darker = [[140, 0, 0], [0, 133, 9], [0, 24, 147], [79, 79, 79], [178, 0, 0], [0, 0, 0], [175, 169, 0], [12, 0, 20]];
+        let paler = [[255, 179, 179], [192, 255, 180], [183, 226, 255], [153, 153, 153], [255, 153, 153], [0, 0, 0], [255, 242, 157], [26, 25, 39]];
+        for (gains, expected) in [([1.015, 1.6, 0.7], darker), ([0.9, 0.4, 1.35], paler)] {
+            let mut pixels = colours.map(|[red, green, blue]| [red, green, blue, 0]);
+            Gains(gains).apply(&mut pixels);
+            assert_eq!(pixels.map(|[red, green, blue, _]| [red, green, blue]), expected);
+        }
+    }
+}

@@ -42,7 +42,7 @@ pub struct Augment {
 }
 
 impl Augment {
-    const NONE: Self = Self {
+    pub(super) const NONE: Self = Self {
         hsv_h: 0.0,
         hsv_s: 0.0,
         hsv_v: 0.0,

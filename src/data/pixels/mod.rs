@@ -137,3 +137,6 @@ pub fn resize_bilinear(rgb: &[u8], from: Size, to: Size) -> Vec<u8> {
     Resizer::default().resize(&Bitmap::from_rgb(rgb, from), to, Filter::Bilinear, &mut resized);
     resized.to_rgb()
 }
+
+#[cfg(test)]
+mod tests;
