@@ -135,7 +135,9 @@ impl Resume {
 
         // Taken first, so that a run that is still going is noticed at once.
         let home = home.map(|path| Folder::shared(context, || RunFolder::reuse(path))).transpose()?;
-        let (inputs, ()) = Inputs::load(context, &mut settings, |_| Ok(()))?;
+        let (inputs, ()) = Inputs::load(context, &mut settings, |_| Ok(())).map_err(|error| {
+            Error::new(error.kind(), format!("{error}\nA resumed run may be given --data and --device anew."))
+        })?;
         if inputs.dataset.names.len() != network.names.len() {
             return Err(Error::input(format!(
                 "{} names {} classes, but {} was trained on {}; give --data the run's dataset, or start a new run \

@@ -1,7 +1,7 @@
 //! A scratch folder to run the binary in.
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 /// A working folder with its own cache and configuration, removed on drop.
 pub struct Scratch(tempfile::TempDir);
@@ -13,9 +13,29 @@ pub struct Outcome {
     pub stderr: String,
 }
 
+/// The arguments of a short run on the CPU over [`Scratch::with_dataset`]. Those in `more` win.
+pub fn train<'a>(more: &[&'a str]) -> Vec<&'a str> {
+    let usual = "--data set/data.yaml --cfg tiny.yaml --imgsz 64 --batch-size 2 --epochs 2 --device cpu --noautoanchor";
+    usual.split(' ').chain(["--weights", ""]).chain(more.iter().copied()).collect()
+}
+
 impl Scratch {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
+    }
+
+    /// With `set/data.yaml`: six small images of two classes, and a third class without labels.
+    pub fn with_dataset() -> Self {
+        let scratch = Self::new();
+        scratch.write("set/data.yaml", "train: images\nval: images\nnames: ['<b>cat</b>', 'собака', unused]\n");
+        std::fs::create_dir(scratch.path("set/images")).unwrap();
+        for index in 0..6_u8 {
+            let inside = |at| (16..48).contains(&at);
+            let pixel = |x, y| image::Rgb([if inside(x) && inside(y) { 255 } else { 0 }, 40 * index, 0]);
+            image::RgbImage::from_fn(64, 64, pixel).save(scratch.path(&format!("set/images/{index}.png"))).unwrap();
+            scratch.write(&format!("set/labels/{index}.txt"), format!("{} 0.5 0.5 0.5 0.5\n", index % 2));
+        }
+        scratch
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
@@ -34,10 +54,22 @@ impl Scratch {
         std::fs::read_to_string(self.path(relative)).unwrap_or_else(|error| panic!("{relative}: {error}"))
     }
 
+    /// The rows of a CSV file of numbers, or none if it is missing.
+    pub fn table(&self, relative: &str) -> Vec<Vec<f64>> {
+        let text = std::fs::read_to_string(self.path(relative)).unwrap_or_default();
+        text.lines().skip(1).map(|line| line.split(',').map(|cell| cell.trim().parse().unwrap()).collect()).collect()
+    }
+
     /// The binary, set to run here and never to reach the network.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_yolotrain"));
-        command.args(args).current_dir(self.0.path()).stdin(std::process::Stdio::null());
+        self.command_under(&[], args)
+    }
+
+    /// The same, started by a `launcher` with its arguments.
+    pub fn command_under(&self, launcher: &[&str], args: &[&str]) -> Command {
+        let words = [launcher, &[env!("CARGO_BIN_EXE_yolotrain")], args].concat();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).current_dir(self.0.path()).stdin(Stdio::null());
         command.env("YOLOTRAIN_CACHE_DIR", self.path("cache")).env("YOLOTRAIN_CONFIG_DIR", self.path("config"));
         command.env("YOLOTRAIN_OFFLINE", "1");
         command

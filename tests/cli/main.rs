@@ -5,8 +5,15 @@ mod devices;
 mod downloads;
 mod export;
 mod harness;
+#[cfg(unix)]
+mod interruptions;
+mod library;
 mod models;
+#[cfg(all(target_os = "linux", feature = "mpi"))]
+mod ranks;
 mod reports;
+#[cfg(unix)]
+mod running;
 mod training;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,0 +1,44 @@
+//! Signals and a full disk, in the middle of a run.
+
+use crate::harness::{Outcome, Scratch, train};
+use crate::running::{Running, signal};
+
+const RESULTS: &str = "runs/train/exp/results.csv";
+
+#[test]
+fn a_run_that_is_stopped_or_killed_resumes_to_the_same_results() {
+    let scratch = Scratch::with_dataset();
+    let flags = train(&["--noplots", "--epochs", "30"]);
+    let mut command = scratch.command(&flags);
+    for (name, rows) in [("INT", 1), ("KILL", 3), ("TERM", 5)] {
+        let rows = rows.max(scratch.table(RESULTS).len() + 1);
+        let running = Running::until(&scratch, command, RESULTS, rows);
+        if name == "INT" {
+            signal("STOP", running.id());
+            scratch.run(&["--resume"]).failed(2, &["another run is using this folder"]);
+            signal("CONT", running.id());
+        }
+        signal(name, running.id());
+        let outcome = running.wait();
+        if name != "KILL" {
+            outcome.failed(130, &["yolotrain --resume runs/train/exp/weights/last.mpk"]);
+        }
+        command = scratch.command(&["--resume"]);
+    }
+    Outcome::of(&mut command).succeeded();
+    scratch.run(&flags).succeeded();
+    assert_eq!(scratch.read(RESULTS), scratch.read("runs/train/exp2/results.csv"));
+}
+
+#[test]
+fn a_full_disk_is_reported_by_name_and_the_checkpoint_stays_whole() {
+    let scratch = Scratch::with_dataset();
+    scratch.run(&train(&["--noplots"])).succeeded();
+    let last = || std::fs::read(scratch.path("runs/train/exp/weights/last.mpk")).unwrap();
+    let (before, more) = (last(), ["--resume", "--epochs", "3"]);
+    let small_files = ["sh", "-c", r#"trap '' XFSZ; ulimit -f 200; exec "$0" "$@""#];
+    let outcome =
+        Outcome::of(&mut scratch.command_under(&small_files, &more)).failed(1, &["last.mpk: cannot write it"]);
+    assert!(last() == before && !outcome.stderr.contains("Finished"));
+    scratch.run(&more).succeeded();
+}
