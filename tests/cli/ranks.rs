@@ -18,9 +18,11 @@ fn mpirun(scratch: &Scratch, ranks: &str, args: &[&str]) -> Command {
     on_this_machine(scratch.command_under(&["mpirun", "-n", ranks], args))
 }
 
-fn children(process: u32) -> Vec<u32> {
-    let list = std::fs::read_to_string(format!("/proc/{process}/task/{process}/children")).unwrap();
-    list.split_whitespace().map(|id| id.parse().unwrap()).collect()
+/// The process that `launcher` started last.
+fn last_child(launcher: u32) -> u32 {
+    let ids = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let status = |id: &u32| std::fs::read_to_string(format!("/proc/{id}/status")).unwrap_or_default();
+    ids.filter(|id| status(id).contains(&format!("\nPPid:\t{launcher}\n"))).max().unwrap()
 }
 
 #[test]
@@ -51,7 +53,7 @@ fn a_rank_that_is_stopped_or_killed_loses_no_checkpoint_and_any_number_resumes()
     let mut command = mpirun(&scratch, "2", &train(&["--noplots", "--batch-size", "3", "--epochs", "1000"]));
     for name in ["TERM", "KILL"] {
         let running = Running::until(&scratch, command, RESULTS, scratch.table(RESULTS).len() + 2);
-        signal(name, children(running.id())[1]);
+        signal(name, last_child(running.id()));
         let outcome = running.wait();
         assert_ne!(outcome.code, Some(0));
         assert_eq!(outcome.stderr.contains("mpirun -n 2 yolotrain --resume"), name == "TERM", "{}", outcome.stderr);
