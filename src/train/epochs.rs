@@ -200,7 +200,7 @@ impl<'a> Loop<'a> {
             let rates = schedule.rates(self.cursor.epoch, self.cursor.batch);
             self.stepper.accumulate(&batch)?;
             if self.cursor.advance(&rates) {
-                self.stepper.engine.update(&schedule.update(&rates, self.cursor.updates))?;
+                self.stepper.update(self.run, &schedule.update(&rates, self.cursor.updates), &mut self.cursor)?;
             }
             // Only the first batch is waited for.
             let finite = self.stepper.collect_losses(&mut self.cursor, !self.advice.has_stepped())?;

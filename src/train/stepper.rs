@@ -1,12 +1,13 @@
 //! The engine as the loop sees it: whole batches go in, even when only pieces of them fit, and mean losses come out.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use super::progress::{Cursor, Snapshot};
 use super::run::Run;
 use crate::error::Result;
 use crate::types::batch::{Batch, Images, Target};
-use crate::types::engine::{Engine, State};
+use crate::types::engine::{Engine, State, Update};
 use crate::types::weights::Weights;
 
 pub struct Stepper {
@@ -46,6 +47,18 @@ impl Stepper {
             self.shares.push_back(piece.images.count as f64 / count as f64);
             self.engine.accumulate(&piece)
         })
+    }
+
+    /// With debug logging, several ranks also time their reduction, for which the device has to be idle first.
+    pub fn update(&mut self, run: &Run, update: &Update, cursor: &mut Cursor) -> Result<()> {
+        if run.context.ranks.count == 1 || !tracing::enabled!(tracing::Level::DEBUG) {
+            return self.engine.update(update);
+        }
+        self.collect_losses(cursor, true)?;
+        let began = Instant::now();
+        self.engine.update(update)?;
+        tracing::debug!("reducing the gradients took {:.1} ms", began.elapsed().as_secs_f64() * 1e3);
+        Ok(())
     }
 
     /// Adds the losses that have arrived to the cursor's, and returns whether they were all finite.
