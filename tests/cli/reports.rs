@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use crate::harness::{Outcome, Scratch};
+use crate::harness::{Outcome, Scratch, train};
 
 const RUN: &str = "runs/train/exp";
 const PICTURES: [&str; 12] = [
@@ -20,25 +20,6 @@ const PICTURES: [&str; 12] = [
     "val_batch0_pred.jpg",
 ];
 
-/// Six small images of two classes, and a third class without labels.
-fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.write("set/data.yaml", "train: images\nval: images\nnames: ['<b>cat</b>', 'собака', unused]\n");
-    std::fs::create_dir(scratch.path("set/images")).unwrap();
-    for index in 0..6_u8 {
-        let inside = |at| (16..48).contains(&at);
-        let pixel = |x, y| image::Rgb([if inside(x) && inside(y) { 255 } else { 0 }, 40 * index, 0]);
-        image::RgbImage::from_fn(64, 64, pixel).save(scratch.path(&format!("set/images/{index}.png"))).unwrap();
-        scratch.write(&format!("set/labels/{index}.txt"), format!("{} 0.5 0.5 0.5 0.5\n", index % 2));
-    }
-    scratch
-}
-
-fn train<'a>(more: &[&'a str]) -> Vec<&'a str> {
-    let usual = "--data set/data.yaml --cfg tiny.yaml --imgsz 64 --batch-size 2 --epochs 2 --device cpu --noautoanchor";
-    usual.split(' ').chain(["--weights", ""]).chain(more.iter().copied()).collect()
-}
-
 fn pictures(scratch: &Scratch, run: &str) -> Vec<String> {
     let names = scratch.path(run).read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut pictures: Vec<_> = names.filter(|name| name.ends_with(".png") || name.ends_with(".jpg")).collect();
@@ -52,7 +33,7 @@ fn epochs(csv: &str) -> Vec<&str> {
 
 #[test]
 fn a_run_reports_on_the_console_and_in_its_folder() {
-    let scratch = scratch();
+    let scratch = Scratch::with_dataset();
     let Outcome { stdout, stderr, .. } = scratch.run(&train(&[])).succeeded();
     for part in ["Device:  CPU", "Dataset: ", "Model:   ", "Epoch 1/2  box ", " img/s", "Epoch 2/2  P "] {
         assert!(stderr.contains(part), "no {part:?} in:\n{stderr}");
@@ -82,7 +63,7 @@ fn a_run_reports_on_the_console_and_in_its_folder() {
 
 #[test]
 fn runs_that_start_together_get_a_folder_each_and_noplots_draws_nothing() {
-    let scratch = scratch();
+    let scratch = Scratch::with_dataset();
     std::thread::scope(|scope| {
         for _ in 0..2 {
             scope.spawn(|| scratch.run(&train(&["--noplots"])).succeeded());
@@ -98,7 +79,7 @@ fn runs_that_start_together_get_a_folder_each_and_noplots_draws_nothing() {
 /// A folder in a file's place refuses its replacement on every system, as an open file does on Windows.
 #[test]
 fn files_that_are_held_open_cost_a_warning_each_and_no_row() {
-    let scratch = scratch();
+    let scratch = Scratch::with_dataset();
     let held = ["results.csv", "labels.jpg"].map(|name| scratch.path(RUN).join(name));
     held.iter().for_each(|path| std::fs::create_dir_all(path).unwrap());
     let stderr = scratch.run(&train(&["--exist-ok"])).succeeded().stderr;
@@ -117,7 +98,7 @@ fn files_that_are_held_open_cost_a_warning_each_and_no_row() {
 
 #[test]
 fn a_run_outlives_the_pipe_that_it_prints_to() {
-    let scratch = scratch();
+    let scratch = Scratch::with_dataset();
     let mut child =
         scratch.command(&train(&["--noplots"])).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     drop((child.stdout.take(), child.stderr.take()));
