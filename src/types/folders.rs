@@ -5,6 +5,7 @@ use std::path::PathBuf;
 fn folder(variable: &str, system: Option<PathBuf>) -> PathBuf {
     match std::env::var_os(variable) {
         Some(path) if !path.is_empty() => path.into(),
+        _ if cfg!(test) => std::env::temp_dir().join(format!("yolotrain-tests-{variable}")),
         _ => system.unwrap_or_else(std::env::temp_dir).join("yolotrain"),
     }
 }
