@@ -10,8 +10,7 @@ mod silu;
 #[cfg(test)]
 mod tests;
 pub mod training;
-#[cfg(test)]
-mod twin;
+pub mod twin;
 
 pub use conv::Window;
 pub use norm::{Exchange, Moments};
