@@ -54,7 +54,10 @@ impl<'a> Archive<'a> {
         let index = self.find(name).ok_or_else(|| format!("{name} is missing from its archive"))?;
         let limit = limit.min(self.bytes_left);
         let unreadable = |cause: &dyn std::fmt::Display| format!("{name} in its archive cannot be read ({cause})");
-        let member = self.zip.by_index(index).map_err(|cause| unreadable(&cause))?;
+        // PyTorch can be told to leave its checksums at zero.
+        let unchecked = self.zip.by_index_data(index).is_ok_and(|entry| entry.crc32() == 0);
+        let options = zip::read::ZipReadOptions::new().ignore_crc32(unchecked);
+        let member = self.zip.by_index_with_options(index, options).map_err(|cause| unreadable(&cause))?;
         let size = usize::try_from(member.size()).unwrap_or(usize::MAX);
         if size > limit {
             return Err(format!("{name} in its archive would unpack to {size} bytes, over the limit of {limit}").into());

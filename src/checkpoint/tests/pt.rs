@@ -106,3 +106,16 @@ fn a_cut_off_or_altered_file_is_called_damaged() {
     file[30 + "best/data/0".len()] ^= 1;
     assert_refused(&file, "data/0");
 }
+
+#[test]
+fn a_file_saved_without_checksums_is_read() {
+    let mut saver = Saver::new("FloatStorage");
+    let model = saver.model(&weights(1.0), vec![]);
+    let mut file = saver.file(&model);
+    for entry in 0..file.len() - 20 {
+        if file[entry..].starts_with(b"PK\x01\x02") {
+            file[entry + 16..entry + 20].fill(0);
+        }
+    }
+    assert_eq!(load_bytes(&file).weights, weights(1.0));
+}
