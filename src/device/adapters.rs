@@ -1,4 +1,4 @@
-//! The adapters of each API, found once per process, and their registration with Burn and CubeCL.
+//! The adapters of each API, found once per process, and their registration with CubeCL.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -77,7 +77,7 @@ impl Adapter {
         };
         let setup = WgpuSetup { instance: self.instance.clone(), adapter, device, queue, backend: info.backend };
         let device = cubecl::wgpu::try_init_device(setup, RuntimeOptions::try_default()?)?;
-        let client = cubecl::Device::from(device.clone()).client();
+        let client = cubecl::Device::from(device).client();
 
         let (half, single) = (ElemType::Float(FloatKind::F16), ElemType::Float(FloatKind::F32));
         let mut matrices = client.features().matmul.cmma.iter();
@@ -93,7 +93,7 @@ impl Adapter {
             matrix_units: matrices.any(|unit| (unit.a_type, unit.b_type, unit.cd_type) == (half, half, single)),
             ..Description::new(&info, self.api)
         };
-        Ok(Gpu { device: burn::tensor::Device::from(device), client, description, _keeper: None })
+        Ok(Gpu { client, description, _keeper: None })
     }
 
     /// A device with the extensions that CubeCL's native compiler for the API needs, else one for WGSL.

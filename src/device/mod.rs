@@ -38,7 +38,6 @@ pub enum Compute {
 /// An opened adapter.
 #[derive(Clone)]
 pub struct Gpu {
-    pub device: burn::tensor::Device,
     pub client: cubecl::client::Client,
     pub description: Description,
     _keeper: Option<Arc<kernel_cache::Keeper>>,

@@ -1,5 +1,5 @@
 //! The check that a GPU computes what the CPU does, before a model trains on it. A pass is remembered for the
-//! device, its driver, this build, the kernel path and the graph.
+//! device, its driver, this build, the tuned tiles, the kernel path and the graph.
 
 mod examination;
 #[cfg(test)]
@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::{LazyLock, OnceLock};
 
 pub use examination::{Finding, examine};
+pub use trial::{Trial, Verdict, synthetic_batch};
 
 use crate::device::{self, Gpu};
 use crate::error::{Error, ErrorKind, Result};
@@ -18,12 +19,12 @@ use crate::gpu;
 use crate::types::engine::Engine;
 use crate::types::folders;
 use crate::types::graph::Graph;
-use trial::Trial;
 
 /// The first of `paths` on which this model's kernels agree with the CPU. Warns of each one that does not.
 pub fn first_sound_path(gpu: &Gpu, paths: &[gpu::Path], graph: &Graph) -> Result<gpu::Path> {
     let start = |path, trial: &Trial| gpu::trainer(gpu, path, graph, &trial.state, &trial.settings);
-    let device = format!("{} {}", gpu.description.fingerprint(), device::build_id());
+    let tunings: Vec<_> = gpu::paths(gpu, true, true).into_iter().map(|path| gpu::tuning_id(gpu, path)).collect();
+    let device = format!("{} {} {tunings:x?}", gpu.description.fingerprint(), device::build_id());
     let memory = Memory { folder: &folders::cache_dir().join("verified"), device: &device };
     first_passing(paths, graph, &memory, &start)?.ok_or_else(|| {
         Error::failed(format!(
