@@ -7,11 +7,11 @@ use std::pin::Pin;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use burn::tensor::StreamId;
 use bytemuck::Pod;
 use cubecl::MemoryAllocationMode;
 use cubecl::bytes::Bytes;
 use cubecl::client::{Client, Graph};
-use cubecl::environment::stream::StreamId;
 use cubecl::features::TypeUsage;
 use cubecl::future::block_on;
 use cubecl::ir::{ElemType, FloatKind, UIntKind};
