@@ -1,9 +1,9 @@
 //! A scanned dataset: the images of each split with the labels that training will use.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::labels::coco;
 use super::{DataConfig, Problem, Progress, Task, scan};
@@ -108,7 +108,7 @@ pub struct CocoBox {
     pub crowd: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Split {
     /// Sorted by path.
     pub samples: Vec<Sample>,
@@ -119,6 +119,8 @@ pub struct Split {
     /// The category id of each class. Empty if they are the classes' indices.
     pub(super) category_ids: Vec<i64>,
     pub(super) single_cls: bool,
+    /// The images that went bad after the scan and have been named.
+    pub(super) gone_bad: Mutex<HashSet<PathBuf>>,
 }
 
 impl Split {

@@ -1,10 +1,10 @@
 //! Serves a split's images at their loaded size: from their files, or from a cache in memory or on disk.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError};
 
 use indicatif::HumanBytes;
 
@@ -48,8 +48,7 @@ pub struct ImageSource {
     store: Store,
     /// Which images failed when they were last read, and how many.
     failing: Vec<AtomicBool>,
-    failures: AtomicUsize,
-    named: Mutex<HashSet<std::path::PathBuf>>,
+    failures: AtomicIsize,
 }
 
 impl ImageSource {
@@ -65,8 +64,7 @@ impl ImageSource {
 
     fn new(split: &Arc<Split>, imgsz: usize, filter: Filter) -> Self {
         let failing = split.samples.iter().map(|_| AtomicBool::new(false)).collect();
-        let (failures, named) = Default::default();
-        Self { split: split.clone(), imgsz, filter, store: Store::Nothing, failing, failures, named }
+        Self { split: split.clone(), imgsz, filter, store: Store::Nothing, failing, failures: AtomicIsize::new(0) }
     }
 
     fn cached(mut self, cache: Cache, room: Option<u64>, progress: Progress) -> Self {
@@ -130,26 +128,28 @@ impl ImageSource {
             return true;
         }
         let outcome = decoder.load(path, size, self.filter, rows, out);
-        match (self.failing[index].swap(outcome.is_err(), Relaxed), &outcome) {
-            (true, Ok(())) => drop(self.failures.fetch_sub(1, Relaxed)),
-            (false, Err(cause)) => {
-                self.failures.fetch_add(1, Relaxed);
-                let mut named = self.named.lock().unwrap_or_else(PoisonError::into_inner);
-                if named.len() < MAX_NAMED && named.insert(path.clone()) {
-                    let rest = if named.len() == MAX_NAMED { "; further ones will not be named" } else { "" };
-                    tracing::warn!("{}: {cause}; it is skipped while it cannot be read{rest}", path.display());
-                }
-            }
-            _ => {}
+        let failed_before = self.failing[index].swap(outcome.is_err(), Relaxed);
+        self.failures.fetch_add(isize::from(outcome.is_err()) - isize::from(failed_before), Relaxed);
+        match &outcome {
+            Ok(fingerprint) if *fingerprint == self.split.samples[index].fingerprint => {}
+            Ok(_) => self.name_once(path, "it was changed or cut off after the scan; it is used as it is now"),
+            Err(cause) => self.name_once(path, &format!("{cause}; it is skipped while it cannot be read")),
         }
         outcome.is_ok()
+    }
+
+    fn name_once(&self, path: &Path, what: &str) {
+        let mut named = self.split.gone_bad.lock().unwrap_or_else(PoisonError::into_inner);
+        if named.len() < MAX_NAMED && named.insert(path.to_owned()) {
+            let rest = if named.len() == MAX_NAMED { "; further ones will not be named" } else { "" };
+            tracing::warn!("{}: {what}{rest}", path.display());
+        }
     }
 
     /// Fails once most images cannot be read: training on what is left would spoil the model.
     pub(super) fn check_health(&self) -> Result<()> {
         let (failures, count) = (self.failures.load(Relaxed), self.split.samples.len());
-        // Two threads that race on one image can take the count below zero for a moment.
-        if failures <= (count / 2).max(1) || failures > count {
+        if failures <= (count / 2).max(1) as isize {
             return Ok(());
         }
         let folder = self.split.samples[0].path.parent().unwrap_or(&self.split.samples[0].path).display();

@@ -105,7 +105,9 @@ fn without_augmentation_a_sample_is_its_letterboxed_image() {
     let (_folder, split) = blocks(1, "png");
     let batch = take(loader(&split, &settings(Augment::NONE)), 1).remove(0);
     let grey = vec![114; SIDE * 20 * 3];
-    assert!(batch.images.pixels == [&grey[..], &load_image(&split.samples[0].path).unwrap()[..], &grey[..]].concat());
+    assert!(
+        batch.images.pixels == [&grey[..], load_image(&split.samples[0].path).unwrap().as_raw(), &grey[..]].concat()
+    );
     assert_eq!(in_pixels(&batch, &batch.targets[0]), Rect::new(16.0, 29.0, 40.0, 38.0));
 }
 
@@ -225,7 +227,10 @@ fn image_weights_favour_classes_that_are_learned_poorly() {
 fn an_image_that_goes_bad_is_left_out_but_losing_most_of_them_is_an_error() {
     let (_folder, split) = blocks(4, "jpg");
     std::fs::write(&split.samples[2].path, b"\xff\xd8 gone").unwrap();
+    let whole = std::fs::read(&split.samples[1].path).unwrap();
+    std::fs::write(&split.samples[1].path, &whole[..whole.len() - 20]).unwrap();
     let seen = classes(&take(loader(&split, &settings(Augment::default())), 8));
+    assert_eq!(*split.gone_bad.lock().unwrap(), [1, 2].map(|index| split.samples[index].path.clone()).into());
     assert_eq!(BTreeSet::from_iter(seen), [0, 1, 3].into());
     split.samples.iter().for_each(|sample| std::fs::remove_file(&sample.path).unwrap());
     let error = loader(&split, &settings(Augment::NONE)).next_batch().unwrap_err();

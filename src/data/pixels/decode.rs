@@ -13,6 +13,7 @@ use zune_core::colorspace::ColorSpace;
 use zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, JpegScale, ScanlineReadStatus};
 
+use super::probe::fingerprint;
 use super::{Bitmap, Filter, Resizer};
 use crate::geometry::Size;
 
@@ -109,6 +110,7 @@ pub struct Decoder {
 
 impl Decoder {
     /// Puts the upright image into `out` at `size`. Only the first `rows` rows are sure to be right.
+    /// Returns the file's fingerprint.
     pub fn load(
         &mut self,
         path: &Path,
@@ -116,7 +118,7 @@ impl Decoder {
         filter: Filter,
         rows: usize,
         out: &mut Bitmap,
-    ) -> Result<(), Fault> {
+    ) -> Result<u64, Fault> {
         read_file(path, &mut self.file)?;
         let result = guarded(|| {
             let bytes = &self.file[..];
@@ -131,6 +133,7 @@ impl Decoder {
             turn(out, orientation);
             Ok(())
         });
+        let result = result.map(|()| fingerprint(&self.file, self.file.len() as u64));
         if self.whole.bytes.len().max(self.file.len()) > HUGE_PIXELS * 4 {
             *self = Self::default();
         }

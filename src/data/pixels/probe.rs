@@ -30,6 +30,11 @@ impl Probe {
     }
 }
 
+/// Of a file of `length` bytes that ends with `end`.
+pub fn fingerprint(end: &[u8], length: u64) -> u64 {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&end[end.len().saturating_sub(TAIL_BYTES as usize)..], length)
+}
+
 struct Ends {
     length: u64,
     head: Vec<u8>,
@@ -91,6 +96,6 @@ pub fn probe(path: &Path) -> Result<Probe, Fault> {
             upright(path).map_err(|cause| format!("it is cut off or damaged: {cause}"))?;
         }
     }
-    let fingerprint = xxhash_rust::xxh3::xxh3_64_with_seed(&ends.tail, ends.length);
+    let fingerprint = fingerprint(&ends.tail, ends.length);
     Ok(Probe { width: size.width as u32, height: size.height as u32, cut_off, fingerprint })
 }
