@@ -6,6 +6,7 @@ mod catalog;
 mod decode;
 mod infer;
 mod network;
+mod plain;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ pub use build::graph;
 pub use catalog::load_spec;
 pub use decode::Decoder;
 pub use infer::{CpuBackend, cpu_forward};
-pub use network::{Layers, training_forward};
+pub use network::{Layers, tensor_forward};
+pub use plain::plain_forward;
 pub use summary::Summary;
 pub use weights::{check_weights, fresh_weights, fuse, transfer};

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 use crate::error::{ErrorKind, Result};
-use crate::types::batch::Images;
+use crate::types::batch::{Images, Logits};
 use crate::types::graph::{Graph, Op};
 use crate::types::spec::ModelSpec;
 use crate::types::text::parse_yaml;
@@ -121,6 +121,25 @@ fn a_mutated_description_is_refused_or_runs() {
         }
     }
     assert!(ran >= 10, "only {ran} ran");
+}
+
+#[test]
+fn fused_inference_equals_the_plain_network_on_both_backends() {
+    let (spec, graph) = edited("SPPF, [64, 3]", "SPP, [64, [3, 5]]").unwrap();
+    let (mut weights, mut random) = (fresh_weights(&spec, &graph, 0), ChaCha8Rng::seed_from_u64(0));
+    // Fresh statistics would shrink the signal to nothing within a few layers.
+    for (_, tensor) in weights.iter_mut().filter(|(name, _)| name.ends_with("running_var")) {
+        tensor.values.fill_with(|| random.random_range(0.1..0.2));
+    }
+    let images =
+        Images { count: 2, height: 64, width: 96, pixels: (0..2 * 64 * 96 * 3).map(|_| random.random()).collect() };
+    let flat =
+        |logits: Vec<Vec<Logits>>| logits.into_iter().flatten().flat_map(|level| level.values).collect::<Vec<_>>();
+    let expected = flat(plain_forward(&graph, &weights, &images).unwrap());
+    let [ndarray, flex] = [CpuBackend::NdArray, CpuBackend::Flex]
+        .map(|backend| flat(cpu_forward(backend, &graph, &weights).unwrap().forward(&images).unwrap()));
+    assert!(ndarray == flex && flex.len() == expected.len());
+    assert!(flex.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-4));
 }
 
 #[test]

@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use burn::tensor::{Device, Tensor};
 
 use crate::error::{Error, Result};
-use crate::kernels::cpu::{Exchange, Moments, training};
+use crate::kernels::cpu::{Exchange, Moments, Window, training};
 use crate::loss::Criterion;
-use crate::model::{Layers, check_weights, training_forward};
+use crate::model::{Layers, check_weights, tensor_forward};
 use crate::types::batch::Batch;
 use crate::types::engine::{Engine, EngineSettings, Losses, State, Update};
 use crate::types::graph::{BN_MOMENTUM, Graph};
@@ -60,7 +60,7 @@ impl Engine for CpuEngine {
         let leaves = self.parameters.iter().map(leaf).collect();
         let mut pass = Pass { leaves, exchange: &exchange, model: &mut self.state.model };
 
-        let logits = training_forward(&self.graph, &mut pass, &batch.images, &device);
+        let logits = tensor_forward(&self.graph, &mut pass, &batch.images, &device);
         let mut assignment = criterion.assign_batch(&logits, &batch.targets);
         exchange.sum(&mut assignment.counts);
         let losses = criterion.tensor_losses(&logits, &assignment);
@@ -125,6 +125,10 @@ struct Pass<'a> {
 impl Layers for Pass<'_> {
     fn parameter(&self, name: &str) -> Tensor<1> {
         self.leaves[name].clone()
+    }
+
+    fn conv(&self, x: Tensor<4>, weight: Tensor<4>, window: Window) -> Tensor<4> {
+        training::conv(x, weight, window)
     }
 
     fn norm_silu(&mut self, name: &str, x: Tensor<4>) -> Tensor<4> {
