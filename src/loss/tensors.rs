@@ -56,7 +56,7 @@ impl Criterion {
         let doubled = sigmoid(matched.clone().narrow(1, 0, 4)) * 2.0;
         let size = doubled.clone().narrow(1, 2, 2).square() * table(wanted.anchors, 2, &device);
         let overlap = ciou(doubled.narrow(1, 0, 2) - 0.5, size, table(wanted.boxes, 4, &device));
-        let box_loss = ((1.0 - overlap.clone()) * shares.clone()).sum();
+        let box_loss = ((1.0_f32 - overlap.clone()) * shares.clone()).sum();
 
         let class_loss = if self.classes > 1 {
             let targets = table(wanted.classes, self.classes, &device);
@@ -109,7 +109,7 @@ impl Criterion {
 
     /// Binary cross-entropy per element, focal if asked for.
     fn tensor_entropy(&self, logits: Tensor<2>, yes: Tensor<2>, positive_weight: f32) -> Tensor<2> {
-        let (no, opposite) = (1.0 - yes.clone(), -logits.clone());
+        let (no, opposite) = (1.0_f32 - yes.clone(), -logits.clone());
         let loss =
             log_sigmoid(logits.clone()) * (yes.clone() * -positive_weight) - log_sigmoid(opposite.clone()) * no.clone();
         if self.settings.fl_gamma <= 0.0 {

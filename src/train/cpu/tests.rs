@@ -209,7 +209,8 @@ impl Collective for Partner {
 
 fn rank(partner: Partner, sync_bn: bool) -> Setup {
     let mut setup = Setup::new();
-    (setup.settings.ranks, setup.settings.sync_bn) = (Some(Arc::new(partner)), sync_bn);
+    setup.settings.ranks = Some(Arc::new(partner));
+    setup.settings.sync_bn = sync_bn;
     setup
 }
 
