@@ -127,7 +127,7 @@ fn copy_whole(from: &Path, to: &Path) -> io::Result<()> {
         let entry = entry?;
         let target: PathBuf =
             draft.components().chain(entry.path().components().skip(from.components().count())).collect();
-        if entry.file_type().is_dir() { fs::create_dir_all(target)? } else { drop(fs::copy(entry.path(), target)?) }
+        if entry.file_type().is_dir() { fs::create_dir_all(target) } else { fs::copy(entry.path(), target).map(drop) }?;
     }
     fs::rename(draft, to)
 }
