@@ -371,7 +371,7 @@ fn write_quads<P: Numeric, S: Numeric>(
             let inside_row = row < place.pixels;
             let inside_column = column < place.columns;
             if inside_row && inside_column {
-                let old = load_if(place.mode == ADD, to, start + column);
+                let old = load_if(place.mode == ADD, &*to, start + column);
                 to[start + column] = Vector::cast_from(sums.quads[comptime!(i * columns + j)] + Quad::cast_from(old));
             }
         }

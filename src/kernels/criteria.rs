@@ -27,7 +27,7 @@ pub fn cross_entropy(logit: f32, target: f32, criterion: &Criterion) -> (f32, f3
     let no = sigmoid(-logit);
     // ln(1 + e), by its series where a GPU's logarithm would lose e's digits.
     let e = (-logit.abs()).exp();
-    let tail = select(e < 0.03, e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - e * 0.25))), (1.0 + e).ln());
+    let tail = select(e < 0.03, e * (1.0 - e * (0.5 - e * (comptime!(1.0f32 / 3.0) - e * 0.25))), (1.0 + e).ln());
     let positive = criterion.positive_weight * target;
     // Written with `abs`, not `max`, so that a NaN reaches the loss.
     let above = 0.5 * (logit.abs() + logit);

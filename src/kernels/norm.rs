@@ -389,8 +389,8 @@ fn gradient_means_kernel(
     share: f32,
 ) {
     let column = CUBE_POS_X as usize;
-    let old_beta = load_if(beta != NOWHERE, gradients, beta + column);
-    let old_gamma = load_if(gamma != NOWHERE, gradients, gamma + column);
+    let old_beta = load_if(beta != NOWHERE, &*gradients, beta + column);
+    let old_gamma = load_if(gamma != NOWHERE, &*gradients, gamma + column);
     let (sum, moment) = both_totals(totals, rows);
     if UNIT_POS == 0 {
         if beta != NOWHERE {
@@ -447,7 +447,7 @@ fn input_gradient_kernel<F: Float>(
     let tilt = coefficients[own + 3] * coefficients[own + 5];
     for first in range_stepped(share.first, share.end, UNROLL * share.step) {
         let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
-        let values = load_rows(z, z_rows, &share, first, share.end);
+        let values = load_rows(&*z, z_rows, &share, first, share.end);
         #[unroll]
         for i in 0..UNROLL {
             let row = first + i * share.step;

@@ -5,6 +5,7 @@ use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use burn::tensor::StreamId;
@@ -231,9 +232,12 @@ impl Queue {
     ) -> Result<impl Future<Output = Result<Vec<T>>> + Send + use<T>> {
         let _turn = take_turn();
         let part = prefix(buffer, count * size_of::<T>());
-        let pending = guarded(|| Ok(self.client.read_async(vec![part])))?;
+        // The read borrows its client, so it gets one of its own, and a first poll to take its place in the queue.
+        let client = self.client.clone();
+        let mut read = Box::pin(async move { client.read_async(vec![part]).await });
+        let first = guarded(|| Ok(read.as_mut().poll(&mut Context::from_waker(Waker::noop()))))?;
         Ok(async move {
-            let bytes = pending.await.map_err(describe)?;
+            let bytes = if let Poll::Ready(result) = first { result } else { read.await }.map_err(describe)?;
             Ok(bytemuck::pod_collect_to_vec(&bytes[0][..count * size_of::<T>()]))
         })
     }

@@ -151,7 +151,8 @@ struct Groups {
 #[cube]
 fn bias_correction(log_beta: f32, steps: f32) -> f32 {
     let x = log_beta * steps;
-    select(x > -0.03, -x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x / 24.0))), 1.0 - x.exp())
+    let series = -x * (1.0f32 + x * (0.5f32 + x * (1.0f32 + x * 0.25f32) / 6.0f32));
+    select(x > -0.03f32, series, 1.0f32 - x.exp())
 }
 
 #[cube(launch_unchecked)]

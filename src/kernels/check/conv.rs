@@ -3,7 +3,7 @@
 use super::{Difference, Guarded, added, compare_floats, differentiate, gradient_of, image, nchw, noise, tensor};
 use crate::error::Result;
 use crate::kernels::conv::{Output, convolve, sum_rows};
-use crate::kernels::cpu::twin;
+use crate::kernels::cpu::{Window, twin};
 use crate::kernels::queue::Queue;
 use crate::kernels::tile::{Filter, Pass, Product, Tile};
 use crate::kernels::update::{copy_weights, patches};
@@ -33,7 +33,7 @@ impl ConvCase {
         let (input, weights) = (noise(1, source.pixels() * inputs), noise(2, filter.weights()));
         let gradient = noise(3, grid.pixels() * outputs);
         let (x, w) = (image(&input, source), tensor(&weights, [kernel, kernel, inputs, outputs]));
-        let y = twin::conv(nchw(&x), w.clone().permute([3, 2, 0, 1]), None, stride, pad);
+        let y = twin::conv(nchw(&x), w.clone().permute([3, 2, 0, 1]), None, Window { kernel, stride, pad });
         let (output, gradients) = differentiate(y, &gradient);
         let (input_gradient, weight_gradient) = (gradient_of(&x, &gradients), gradient_of(&w, &gradients));
         Self { filter, grid, input, weights, gradient, output, input_gradient, weight_gradient }

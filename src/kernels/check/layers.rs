@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 use burn::tensor::module::max_pool2d;
+use burn::tensor::ops::MaxPoolOptions;
 
 use super::conv::with_squares;
 use super::{
@@ -80,7 +81,7 @@ pub fn resampling(queue: &Queue, grid: Grid, channels: usize, window: usize) -> 
         let cells = x.reshape([batch, channels, height, 1, width, 1]).repeat_dim(3, 2).repeat_dim(5, 2);
         cells.reshape([batch, channels, fine.height, fine.width])
     };
-    let pool = |x| max_pool2d(x, [window; 2], [1; 2], [window / 2; 2], [1; 2], false);
+    let pool = |x| max_pool2d(x, MaxPoolOptions::new([window; 2]).with_stride([1; 2]).with_padding([window / 2; 2]));
     let copied: Result<Difference> = check([Source::Same; 2], grid, &|x| x);
     let upsampled = check([Source::Coarser, Source::Finer], fine, &upsample)?;
     Ok(copied?.worse(upsampled).worse(check([Source::Largest(window), Source::Choosers(window)], grid, &pool)?))
