@@ -20,7 +20,7 @@ pub struct Feed {
 
 impl Feed {
     pub fn new(dataset: &Dataset, settings: &Settings, graph: &Graph) -> Self {
-        let (Settings { imgsz, cache, .. }, batch) = (*settings, settings.batch());
+        let (imgsz, cache, batch) = (settings.imgsz, settings.cache, settings.batch());
         let bar = (cache != data::Cache::None).then(|| Bar::new("caching images"));
         let progress = |_: &str, done, total| bar.iter().for_each(|bar| bar.set(done, total));
         let training = ImageSource::for_training(dataset.split(Task::Train), imgsz, cache, &progress);
