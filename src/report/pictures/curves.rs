@@ -66,7 +66,10 @@ pub fn plot_evolution(folder: &Path, names: &[&str], values: &[Vec<f64>], fitnes
             let series = vec![Series::Dots(points.clone(), BLUE, 3.5), Series::Dots(vec![points[best]], ORANGE, 6.0)];
             Chart { title, x, y, series, text_size: 19.0 }.draw(&mut image, area(index))?;
         }
-        let note = format!("Fitness against each value. The orange dot is the best of {} generations.", fitness.len());
+        let note = format!(
+            "Fitness against each value, a dot for each generation. The orange one is the best: {:.4}.",
+            fitness[best]
+        );
         footnote(&mut image, &note);
         Ok(image)
     });
@@ -108,7 +111,8 @@ pub fn curve(kind: Curve, results: &Validation) -> Drawn {
     };
     let (mut series, mut legend) = (Vec::new(), Vec::new());
     let named = results.classes.len() <= LEGEND_LIMIT;
-    for (place, class) in results.classes.iter().enumerate() {
+    // The line of a lone class would lie under the mean's.
+    for (place, class) in results.classes.iter().enumerate().filter(|_| results.classes.len() > 1) {
         // A class keeps its boxes' colour, unless two in the legend could then share one.
         let colour = class_colour(if results.names.len() <= LEGEND_LIMIT { class.class } else { place });
         let (colour, width) = if named { (colour, 2.0) } else { (GREY, 1.0) };
