@@ -132,7 +132,9 @@ fn ciou(centre: Tensor<2>, size: Tensor<2>, boxes: Tensor<2>) -> Tensor<2> {
     let corners = |centre: &Tensor<2>, size: &Tensor<2>| [-0.5, 0.5].map(|side| centre.clone() + size.clone() * side);
     let ([low, high], [true_low, true_high]) = (corners(&centre, &size), corners(&true_centre, &true_size));
     let area = |sides: &Tensor<2>| sides.clone().narrow(1, 0, 1) * sides.clone().narrow(1, 1, 1);
-    let angle = |sides: &Tensor<2>| (sides.clone().narrow(1, 0, 1) / sides.clone().narrow(1, 1, 1)).atan();
+    // A saturated prediction has no size at all. The floor keeps the ratio and its slope finite.
+    let angle =
+        |sides: &Tensor<2>| (sides.clone().narrow(1, 0, 1) / sides.clone().narrow(1, 1, 1).clamp_min(1e-15)).atan();
 
     let shared = high.clone().min_pair(true_high.clone()) - low.clone().max_pair(true_low.clone());
     let shared = area(&shared.clamp_min(0.0));

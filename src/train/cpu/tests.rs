@@ -81,7 +81,10 @@ fn assert_close(found: &[f32], expected: &[f32], what: &str) {
 
 #[test]
 fn the_loss_falls_on_a_repeated_batch() {
-    let (_, losses) = Setup::new().train(&vec![batch(&[0, 2]); 12]);
+    let mut setup = Setup::new();
+    setup.settings.loss = loss::settings(&Gains::default(), &setup.graph, SIDE);
+    setup.settings.optimizer = Optimizer::AdamW;
+    let (_, losses) = setup.train(&vec![batch(&[0, 2]); 12]);
     assert!(losses[11].iter().sum::<f32>() < 0.9 * losses[0].iter().sum::<f32>(), "{losses:?}");
 }
 
