@@ -54,14 +54,14 @@ pub fn run(args: Args) -> Result<()> {
 
 fn print_machine() {
     let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
-    let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
-    let os = System::long_os_version().unwrap_or_else(|| std::env::consts::OS.into());
+    let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram())).ok();
+    let os = System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.into());
     println!("yolotrain {} on {os}, {}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
     println!(
         "CPU:    {}, {} threads, {:.1} GiB",
-        system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim()),
+        system.as_ref().and_then(|system| system.cpus().first()).map_or("unknown", |cpu| cpu.brand().trim()),
         rayon::current_num_threads(),
-        system.total_memory() as f64 / f64::from(1 << 30)
+        system.as_ref().map_or(0, System::total_memory) as f64 / f64::from(1 << 30)
     );
 }
 
