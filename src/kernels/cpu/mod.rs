@@ -20,13 +20,20 @@ use crate::types::graph::Op;
 /// Compiles a block's loops for each instruction set, and runs the widest that this processor has.
 macro_rules! vectorised {
     ($body:block) => {
-        pulp::Arch::new().dispatch(
+        $crate::kernels::cpu::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 use vectorised;
+
+/// The bound makes the closure an `FnOnce` alone. Any other is called through a shim that may not be inlined, and its
+/// loops then get only the baseline instructions.
+#[inline(always)]
+fn dispatch(loops: impl FnOnce()) {
+    pulp::Arch::new().dispatch(loops);
+}
 
 /// Repeats per-channel values over a few pixels, so that a loop over few channels is still long enough to vectorise.
 fn over_pixels<T: Copy>(per_channel: &[T]) -> Vec<T> {
