@@ -79,12 +79,14 @@ fn boxes_stay_on_their_objects_under_every_geometric_change() {
         mosaic: 0.0,
         ..mosaic.augment
     };
+    // Objects in neighbouring quarters must not touch.
+    let apart = Augment { mosaic: 0.0, scale: 0.2, ..mosaic.augment };
     // Labels lie up to a pixel beside their objects, as in YOLOv5. A turned block's corners are fainter than that.
     for (name, settings, tolerance) in [
         ("mosaic", mosaic.clone(), 1.5),
         ("rect", LoaderSettings { rect: true, ..mosaic.clone() }, 1.5),
         ("multi-scale", LoaderSettings { multi_scale: true, ..mosaic.clone() }, 2.5),
-        ("quad", LoaderSettings { quad: true, ..mosaic.clone() }, 2.5),
+        ("quad", LoaderSettings { quad: true, ..settings(apart) }, 2.5),
         ("tilt", settings(tilt), 2.5),
     ] {
         let batches = take(loader(&split, &settings), 8);

@@ -21,6 +21,16 @@ pub struct Tile<'a> {
 
 impl Tile<'_> {
     #[inline(always)]
+    fn holds_square(&self, x: isize, y: isize) -> bool {
+        x >= self.columns.start && x + 1 < self.columns.end && y >= self.rows.start && y + 1 < self.rows.end
+    }
+
+    #[inline(always)]
+    fn touches_square(&self, x: isize, y: isize) -> bool {
+        x + 1 >= self.columns.start && x < self.columns.end && y + 1 >= self.rows.start && y < self.rows.end
+    }
+
+    #[inline(always)]
     fn run(&self, y: isize, columns: Range<isize>) -> &[Pixel] {
         &self.bitmap.row((y - self.top) as usize)
             [(columns.start - self.left) as usize..(columns.end - self.left) as usize]
@@ -94,25 +104,40 @@ impl<'a> Canvas<'a> {
         }
     }
 
-    /// The two by two pixels that start at column `x` of row `y`.
+    /// For each column and row in `corners`, the two by two pixels that start there.
     #[inline(always)]
-    pub fn square(&self, x: isize, y: isize) -> [[Pixel; 2]; 2] {
-        let mut square = [[GREY; 2]; 2];
-        let mut plain = self.pasted_in(y).is_empty() && self.pasted_in(y + 1).is_empty();
-        for tile in &self.tiles {
-            let Tile { columns, rows, .. } = tile;
-            if plain && x + 1 >= columns.start && x < columns.end && y + 1 >= rows.start && y < rows.end {
-                if x >= columns.start && x + 1 < columns.end && y >= rows.start && y + 1 < rows.end {
-                    let (upper, lower) = (tile.run(y, x..x + 2), tile.run(y + 1, x..x + 2));
-                    return [[upper[0], upper[1]], [lower[0], lower[1]]];
+    pub fn squares(&self, corners: &[[i32; 2]], upper: &mut [[Pixel; 2]], lower: &mut [[Pixel; 2]]) {
+        let mut done = 0;
+        while let Some(&[x, y]) = corners.get(done) {
+            let (x, y) = (x as isize, y as isize);
+            // Neighbours mostly lie in the same tile, so it is looked for once for all of them.
+            if let Some(tile) = self.tiles.iter().find(|tile| tile.holds_square(x, y) && !self.pasted_near(y)) {
+                let (pixels, width) = (tile.bitmap.pixels(), tile.bitmap.size.width);
+                for ((&[x, y], upper), lower) in corners[done..].iter().zip(&mut upper[done..]).zip(&mut lower[done..])
+                {
+                    let (x, y) = (x as isize, y as isize);
+                    if !tile.holds_square(x, y) || self.pasted_near(y) {
+                        break;
+                    }
+                    let square = &pixels[(y - tile.top) as usize * width + (x - tile.left) as usize..][..width + 2];
+                    upper.copy_from_slice(&square[..2]);
+                    lower.copy_from_slice(&square[width..][..2]);
+                    done += 1;
                 }
-                plain = false;
+                continue;
             }
+            if self.pasted_near(y) || self.tiles.iter().any(|tile| tile.touches_square(x, y)) {
+                self.row(y, x, &mut upper[done]);
+                self.row(y + 1, x, &mut lower[done]);
+            } else {
+                (upper[done], lower[done]) = ([GREY; 2], [GREY; 2]);
+            }
+            done += 1;
         }
-        if !plain {
-            self.row(y, x, &mut square[0]);
-            self.row(y + 1, x, &mut square[1]);
-        }
-        square
+    }
+
+    #[inline(always)]
+    fn pasted_near(&self, y: isize) -> bool {
+        !self.pasted.is_empty() && (!self.pasted_in(y).is_empty() || !self.pasted_in(y + 1).is_empty())
     }
 }

@@ -30,9 +30,13 @@ fn blend_pairs(pairs: &[[Pixel; 2]], weights: &[u32], out: &mut [Pixel]) {
 
 /// The pixel at or before a coordinate, and the weight of the next. All that is far outside is alike, as is NaN.
 #[inline(always)]
-fn split(coordinate: f64, limit: usize) -> (isize, u32) {
-    let fixed = (((coordinate + 2.0) * 256.0 + 0.5) as u32).min((limit as u32 + 2) * 256);
-    ((fixed >> 8) as isize - 2, fixed & 255)
+fn split(coordinate: f64, limit: usize) -> (i32, u32) {
+    let (low, high) = (-2.0, limit as f64);
+    let coordinate = if coordinate > low { coordinate } else { low };
+    let coordinate = if coordinate < high { coordinate } else { high };
+    // This sum has the number of 256ths in its low bits. A cast would not vectorise.
+    let fixed = (coordinate + (3u64 << 43) as f64).to_bits() as i32;
+    (fixed >> 8, fixed as u32 & 255)
 }
 
 pub struct Renderer<'a> {
@@ -42,6 +46,8 @@ pub struct Renderer<'a> {
     /// For each output column: the weights of the right and of the lower pixels, and the upper and lower pairs.
     weights: [Vec<u32>; 2],
     pairs: [Vec<[Pixel; 2]>; 2],
+    /// The column and row of the canvas at which those pairs start.
+    corners: Vec<[i32; 2]>,
     aligned: Option<Aligned>,
 }
 
@@ -61,10 +67,17 @@ impl<'a> Renderer<'a> {
             let start = columns.iter().copied().min().unwrap_or(0);
             let offsets: Vec<_> = columns.iter().map(|column| (column - start) as usize).collect();
             let row = vec![GREY; offsets.iter().max().unwrap_or(&0) + 2];
-            Aligned { start, offsets, rows: [row.clone(), row] }
+            Aligned { start: start as isize, offsets, rows: [row.clone(), row] }
         });
         let pairs = vec![[GREY; 2]; width];
-        Self { canvas, matrix, weights: [weights.clone(), weights], pairs: [pairs.clone(), pairs], aligned }
+        Self {
+            canvas,
+            matrix,
+            weights: [weights.clone(), weights],
+            pairs: [pairs.clone(), pairs],
+            corners: vec![[0; 2]; width],
+            aligned,
+        }
     }
 
     #[inline(always)]
@@ -72,19 +85,18 @@ impl<'a> Renderer<'a> {
         let (size, [across, down], [pairs, lower_pairs]) = (self.canvas.size, &mut self.weights, &mut self.pairs);
         if let Some(Aligned { start, offsets, rows: [upper, lower] }) = &mut self.aligned {
             let (top, weight) = split(self.matrix.apply(0.0, y as f64)[1], size.height);
-            self.canvas.row(top, *start, upper);
-            self.canvas.row(top + 1, *start, lower);
+            self.canvas.row(top as isize, *start, upper);
+            self.canvas.row(top as isize + 1, *start, lower);
             blend(upper, lower, weight);
             for (pair, &offset) in pairs.iter_mut().zip(&*offsets) {
                 pair.copy_from_slice(&upper[offset..offset + 2]);
             }
         } else {
-            for x in 0..out.len() {
-                let [column, row] = self.matrix.apply(x as f64, y as f64);
-                let (left, top);
-                ((left, across[x]), (top, down[x])) = (split(column, size.width), split(row, size.height));
-                [pairs[x], lower_pairs[x]] = self.canvas.square(left, top);
+            for (((corner, across), down), x) in self.corners.iter_mut().zip(&mut *across).zip(&mut *down).zip(0i32..) {
+                let [column, row] = self.matrix.apply(x.into(), y as f64);
+                ((corner[0], *across), (corner[1], *down)) = (split(column, size.width), split(row, size.height));
             }
+            self.canvas.squares(&self.corners, pairs, lower_pairs);
             for ((upper, lower), &weight) in pairs.iter_mut().zip(&*lower_pairs).zip(&*down) {
                 *upper = [mix(upper[0], lower[0], weight), mix(upper[1], lower[1], weight)];
             }

@@ -110,8 +110,8 @@ fn a_cut_off_jpeg_is_used_and_one_with_a_trailer_is_whole() {
     assert!(!probe(saved(&[&jpeg[..], &[7; 2000]].concat()).path()).unwrap().cut_off);
     let (whole, cut) = (saved(&jpeg), saved(&jpeg[..jpeg.len() * 2 / 3]));
     assert!(probe(cut.path()).unwrap().cut_off);
-    let [whole, cut] = [whole, cut].map(|file| loaded(file.path(), size, Filter::Bilinear, 64));
-    assert!(whole.row(9) == cut.row(9) && whole.row(63) != cut.row(63));
+    let [whole, cut] = [whole, cut].map(|file| loaded(file.path(), size, Filter::Bilinear, 64).to_rgb());
+    assert!(whole[..whole.len() / 2] == cut[..cut.len() / 2] && whole != cut);
 }
 
 #[test]
