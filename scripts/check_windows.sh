@@ -4,13 +4,14 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}"
+# A folder of its own, so that this neither waits for a native build nor disturbs it.
+export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}/windows"
 tools="${YOLOTRAIN_CI_TOOLS:-$HOME/.cache/yolotrain-tools}"
 # A standard library works only with the compiler of its own version.
 version="$(rustc --version | cut -d' ' -f2)"
-# Unoptimised, which builds fastest, and in a folder of its own, so that it never waits for a native build.
-profile=(--profile windows --config 'profile.windows.inherits="release"' --config profile.windows.opt-level=0
-    --config profile.windows.package.naga.opt-level=0 --config profile.windows.package.ureq.opt-level=0)
+# Unoptimised, which builds fastest.
+profile=(--release --config profile.release.opt-level=0
+    --config profile.release.package.naga.opt-level=0 --config profile.release.package.ureq.opt-level=0)
 unset RUSTFLAGS
 
 # need PROGRAM PACKAGE...: installs the Debian packages unless the program is there.
@@ -64,7 +65,7 @@ under_wine() {
     mingw_std "$target" "$sysroot"
     CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $sysroot" \
         cargo build --locked "${profile[@]}" --target "$target"
-    local built="$CARGO_TARGET_DIR/$target/windows"
+    local built="$CARGO_TARGET_DIR/$target/release"
     # Rust asks Windows 10 for random numbers through a library that Wine 8 does not have.
     x86_64-w64-mingw32-gcc -shared -x c -o "$built/bcryptprimitives.dll" - <<'EOF'
 char SystemFunction036(void *bytes, unsigned count);
