@@ -266,5 +266,5 @@ fn the_scan_is_cached_outside_the_dataset_and_notices_a_change() {
 fn the_generated_dataset_is_found_by_name_and_is_clean() {
     let report =
         report(&Scratch::new().run(&["check", "--data", "shapes.yaml", "--imgsz", "96", "--json"]).succeeded());
-    assert!(matches!(counts(&report), [256, 257.., 64, 65..]) && problems(&report).is_empty(), "{report}");
+    assert!(matches!(counts(&report), [256, 257..=768, 64, 65..=192]) && problems(&report).is_empty(), "{report}");
 }
