@@ -219,10 +219,11 @@ fn faults_that_can_be_mended_are_counted_with_file_and_line() {
 
 #[test]
 fn faults_that_stop_training_exit_2_with_place_and_cure() {
-    let cases: [(&[(&str, &str)], &[&str]); 7] = [
+    let cases: [(&[(&str, &str)], &[&str]); 8] = [
         (&[("labels/train/a.txt", "1 .5 .5 .2 .2\n2 .4 .4 .2 .2")], &["a.txt:2: class 2", "use 0 to 1", "start at 1"]),
         (&[("labels/val/v.txt", "\n0.5 .5 .5 .2 .2")], &["v.txt:2", "whole number"]),
         (&[("labels/train/a.txt", "0 120 80 200 150\n1 12 8 20 15")], &["look like pixels", "a.txt:1"]),
+        (&[("data.yaml", &PLAIN.replace("images/val", "labels/val/v.txt"))], &["v.txt: not a list of images"]),
         (&[("labels/train/a.txt", "")], &["no labels found", "looked here"]),
         (&[("data.yaml", "names: [cat]\ntrain: nowhere\nval: images/val")], &["data.yaml:2", "Tried:", "nowhere"]),
         (&[("data.yaml", "train: images/train\nnames: [cat, dog]")], &["no `val` entry"]),

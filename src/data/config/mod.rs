@@ -274,6 +274,8 @@ mod tests {
             "names:\n  1: dog\n  0: cat",
             "names:\n  0:cat\n  1:dog",
             "names:\n\t'0':\tcat \n\t'1':\tdog\t# 🐕",
+            "names:\n  0: cat\n\t1: dog",
+            "```yaml\nnames: [cat, dog]\n```",
             "names: {0:cat, 1:dog}",
             "names:\n  - 0: cat\n  - 1: dog",
             "Names:[‘cat’, ‘dog’]",

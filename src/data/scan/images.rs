@@ -71,6 +71,11 @@ pub fn in_list(list: &Path, bases: &Bases, problems: &mut Problems) -> Result<Ve
         };
         in_voc().map_or_else(|| bases.find(row).map(|found| found.path), Ok)
     };
+    let mut start = rows.clone().take(100).map(|(row, _)| row).peekable();
+    if voc.is_none() && start.peek().is_some() && !start.any(|row| is_image(&portable(row))) {
+        let cure = "a split is a folder of images, a text file with an image's path on each line, or a COCO .json file";
+        return Err(Error::input(format!("{}: not a list of images; {cure}", list.display())));
+    }
     let mut images = Vec::new();
     let mut rows = rows.peekable();
     // In pieces, so that a huge file that is no list does not fill the memory with misses.

@@ -188,7 +188,9 @@ impl<'a> CocoIndex<'a> {
                 problems.add(Kind::BadLabelFile, path, None, format_args!("two images have the id {}", image.id));
             }
         }
-        for annotation in &file.annotations {
+        // Where ids repeat, nothing says which image an annotation means.
+        let usable = if annotations.len() == file.images.len() { &file.annotations[..] } else { &[] };
+        for annotation in usable {
             match annotations.get_mut(&annotation.image_id.to_string()) {
                 Some(list) => list.push(annotation),
                 None => {
@@ -200,7 +202,10 @@ impl<'a> CocoIndex<'a> {
         sorted.sort_by_key(|category| category.id);
         sorted.dedup();
         let mut categories = HashMap::new();
-        for category in sorted {
+        for mut category in sorted {
+            if category.name.is_empty() {
+                category.name = category.id.to_string();
+            }
             if categories.insert(category.id, all.len() as u32).is_some() {
                 problems.add(
                     Kind::BadLabelFile,
