@@ -87,13 +87,13 @@ impl Network {
         let needed = self.program.working_bytes(images, label_words);
         self.working.resize(needed.len(), None);
         let too_small =
-            |buffer: &Option<Handle>, bytes: usize| buffer.as_ref().is_none_or(|it| it.size() < bytes as u64);
+            |buffer: &Option<Handle>, bytes: usize| buffer.as_ref().is_none_or(|it| it.size_in_used() < bytes as u64);
         if !self.working.iter().zip(&needed).any(|(buffer, &bytes)| too_small(buffer, bytes)) {
             return Ok(());
         }
         moving();
         for (buffer, &bytes) in self.working.iter_mut().zip(&needed) {
-            buffer.take_if(|it| it.size() < bytes as u64);
+            buffer.take_if(|it| it.size_in_used() < bytes as u64);
         }
         self.queue.release()?;
         for (index, bytes) in needed.into_iter().enumerate() {

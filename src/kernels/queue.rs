@@ -330,7 +330,7 @@ impl Queue {
 }
 
 fn prefix(buffer: &Handle, bytes: usize) -> Handle {
-    buffer.clone().offset_end(buffer.size() - bytes.next_multiple_of(4) as u64)
+    buffer.clone().offset_end(buffer.size_in_used() - bytes.next_multiple_of(4) as u64)
 }
 
 /// wgpu panics on some faults, and CubeCL passes the panic on to the thread that waits for the device.
