@@ -182,19 +182,20 @@ fn multiply_fragments<S: Numeric>(
     let columns = comptime!(b.sub_n / b.fragment[1]);
     let left = stage + down * comptime!(if b.transposed { b.sub_m / 8 } else { b.sub_m * b.left.pitch });
     let right = stage + b.right.start + across * comptime!(b.sub_n / 8);
-    #[unroll]
+    // Unrolling over small fragments makes a kernel so long that a driver compiles it for a minute.
+    let unroll = comptime!(b.fragment[2] > 8);
+    #[unroll(unroll)]
     for step in 0..comptime!(b.k / b.fragment[2]) {
-        let k = comptime!(step * b.fragment[2]);
+        let left = left + step * comptime!(if b.transposed { b.fragment[2] * b.left.pitch } else { b.fragment[2] / 8 });
+        let right = right + step * comptime!(b.fragment[2] * b.right.pitch);
         let mut rights = Sequence::<Matrix<f16>>::new();
         #[unroll]
         for j in 0..columns {
-            let start = right + comptime!(k * b.right.pitch + j * b.fragment[1] / 8);
-            rights.push(load_fragment(shared, start, MatrixIdent::B, b));
+            rights.push(load_fragment(shared, right + comptime!(j * b.fragment[1] / 8), MatrixIdent::B, b));
         }
         #[unroll]
         for i in 0..comptime!(b.sub_m / b.fragment[0]) {
-            let m = comptime!(i * b.fragment[0]);
-            let offset = comptime!(if b.transposed { k * b.left.pitch + m / 8 } else { m * b.left.pitch + k / 8 });
+            let offset = comptime!(i * if b.transposed { b.fragment[0] / 8 } else { b.fragment[0] * b.left.pitch });
             let fragment = load_fragment(shared, left + offset, MatrixIdent::A, b);
             #[unroll]
             for j in 0..columns {
