@@ -230,6 +230,12 @@ pub struct Blocking {
 impl Blocking {
     pub(super) fn new(tile: Tile, format: Format, pass: Pass) -> Self {
         let Tile { m, n, k, sub_m, sub_n, stages, .. } = tile;
+        // Sub-tiles are given for planes of 32. Narrower planes take less each, so that a unit's share stays the same.
+        let (sub_m, sub_n) = match format {
+            Format::Matrix(it) if it.widest_plane <= 8 => ((sub_m / 2).max(it.m), (sub_n / 2).max(it.n)),
+            Format::Matrix(it) if it.widest_plane <= 16 => ((sub_m / 2).max(it.m), sub_n),
+            _ => (sub_m, sub_n),
+        };
         let (lanes, down, across) = (format.lanes(), m / sub_m, n / sub_n);
         let (units, fragment, spare_planes) = match format {
             Format::Matrix(it) => {
