@@ -7,8 +7,8 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use super::devices::DeviceFlags;
 use crate::device::{self, Compute, Kind};
 use crate::error::{Error, Result};
-use crate::model;
-use crate::train::verify::{self, Finding};
+use crate::train::verify::{self, Finding, Measured};
+use crate::{gpu, model};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +24,11 @@ pub fn run(args: Args) -> Result<()> {
     print_machine();
     let mut request = args.device.request();
     if !request.device.trim().eq_ignore_ascii_case("cpu") && device::resolve(&request)?.is_none() {
-        request.device = "gpu".into();
+        // The saved choice may be the CPU.
+        request.device = "auto".into();
+        if device::resolve(&request)?.is_none() {
+            return Err(Error::input(format!("no GPU found. {}", device::no_gpu_cure())));
+        }
     }
     let Compute::Gpu(gpu) = device::open(&request)? else {
         return Err(Error::input("--device cpu: `doctor` compares a GPU with the CPU; name a GPU, or leave it out"));
@@ -32,14 +36,13 @@ pub fn run(args: Args) -> Result<()> {
     println!("Device: {}\nDriver: {}\nModel:  {}", gpu.description, gpu.description.driver, args.cfg.display());
 
     let label = if gpu.description.kind == Kind::Software { "adapter" } else { "GPU" };
-    let (mut heading, mut checks, mut failures) = (String::new(), 0, 0);
-    verify::examine(&gpu, &graph, &mut |finding| {
-        if finding.work != heading {
-            heading.clone_from(&finding.work);
-            println!("\n{heading}");
+    let (mut checks, mut failures) = (0, 0);
+    verify::examine(&gpu, &graph, &mut |finding| match finding {
+        Finding::Begun(work) => println!("\n{work}"),
+        Finding::Made(path, measured) => {
+            checks += 1;
+            failures += usize::from(!print_result(path, &measured, label));
         }
-        checks += 1;
-        failures += usize::from(!print_finding(&finding, label));
     })?;
     if failures > 0 {
         println!("\nFAIL: {failures} of {checks} checks");
@@ -66,7 +69,7 @@ fn print_machine() {
 }
 
 /// Returns whether it passed.
-fn print_finding(Finding { path, measured, .. }: &Finding, label: &str) -> bool {
+fn print_result(path: gpu::Path, measured: &Result<Measured>, label: &str) -> bool {
     let passed = measured.as_ref().is_ok_and(|measured| measured.verdict.passed());
     let result = measured.as_ref().map_or_else(Error::to_string, |measured| measured.verdict.to_string());
     println!("  {}  {path}: {result}", if passed { "PASS" } else { "FAIL" });

@@ -20,11 +20,10 @@ const MATRIX_SIDE: usize = 1024;
 const TIMED_IMAGES: usize = 4;
 const TIMED_SIDE: usize = 256;
 
-/// One piece of work on one path of the GPU.
-pub struct Finding {
-    pub work: String,
-    pub path: gpu::Path,
-    pub measured: Result<Measured>,
+pub enum Finding {
+    /// What the next findings are about. It comes first, so that a driver that hangs or crashes leaves a trace.
+    Begun(String),
+    Made(gpu::Path, Result<Measured>),
 }
 
 pub struct Measured {
@@ -33,11 +32,13 @@ pub struct Measured {
     pub seconds: Option<[f64; 2]>,
 }
 
-/// Hands over each finding as soon as it is made, so that a driver that crashes leaves those before it.
+/// Hands over each finding as soon as it is made.
 pub fn examine(gpu: &Gpu, graph: &Graph, found: &mut dyn FnMut(Finding)) -> Result<()> {
     let mut on_each_path = |work: String, measure: &dyn Fn(gpu::Path) -> Result<Measured>| {
-        for path in gpu::paths(gpu, true, true) {
-            found(Finding { work: work.clone(), path, measured: guarded(|| measure(path)) });
+        found(Finding::Begun(work));
+        // The plainest path first: it is the least likely to take the device down.
+        for path in gpu::paths(gpu, true, true).into_iter().rev() {
+            found(Finding::Made(path, guarded(|| measure(path))));
         }
     };
 

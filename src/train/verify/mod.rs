@@ -10,7 +10,7 @@ use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::{LazyLock, OnceLock};
 
-pub use examination::{Finding, examine};
+pub use examination::{Finding, Measured, examine};
 pub use trial::{Trial, Verdict, synthetic_batch};
 
 use crate::device::{self, Gpu};
@@ -44,10 +44,7 @@ struct Memory<'a> {
 type Start<'a> = &'a dyn Fn(gpu::Path, &Trial) -> Result<Box<dyn Engine>>;
 
 fn first_passing(paths: &[gpu::Path], graph: &Graph, memory: &Memory, start: Start) -> Result<Option<gpu::Path>> {
-    let trial = LazyLock::new(|| {
-        tracing::info!("Checking this model's GPU kernels against the CPU (once per device and driver)");
-        Trial::new(graph)
-    });
+    let trial = LazyLock::new(|| Trial::new(graph));
     let on_cpu = OnceLock::new();
     let expected = || on_cpu.get_or_init(|| trial.run(&mut *trial.cpu_engine()?)).as_ref().map_err(Error::clone);
     for &path in paths {
@@ -56,6 +53,7 @@ fn first_passing(paths: &[gpu::Path], graph: &Graph, memory: &Memory, start: Sta
         if record.is_file() {
             return Ok(Some(path));
         }
+        tracing::info!("Checking this model's kernels against the CPU, once per device and driver: {path}");
         // The CPU takes its step while the kernels compile.
         let found = std::thread::scope(|scope| {
             scope.spawn(expected);
