@@ -51,7 +51,9 @@ impl Dataset {
 
     /// An error with every problem that stops a run, if there is one.
     pub fn verdict(&self) -> Result<()> {
-        let fatal: Vec<_> = self.problems.iter().filter(|problem| problem.fatal).map(Problem::to_string).collect();
+        let mut fatal: Vec<_> = self.problems.iter().filter(|problem| problem.fatal).map(Problem::to_string).collect();
+        // Two splits may name the same faulty file.
+        fatal.dedup();
         if fatal.is_empty() { Ok(()) } else { Err(Error::input(fatal.join("\n"))) }
     }
 

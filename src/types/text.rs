@@ -13,6 +13,8 @@ use crate::error::{Error, Result};
 
 /// The largest YAML file, in bytes. A list of 20,000 class names takes about half of it.
 pub const YAML_LIMIT: u64 = 1 << 20;
+/// How much of a file tells whether it is text.
+const START_BYTES: usize = 4096;
 const MAX_DEPTH: usize = 32;
 const MAX_BRACKETS: usize = 4096;
 /// What a document may weigh once its aliases are expanded: its text, and [`NODE_BYTES`] for each value.
@@ -21,6 +23,11 @@ const NODE_BYTES: usize = 80;
 
 /// Reads a whole file of at most `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    read_if(path, limit, |_| Ok(()))
+}
+
+/// Reads on only if `accept` likes the start of the file.
+fn read_if(path: &Path, limit: u64, accept: impl Fn(&[u8]) -> Result<()>) -> Result<Vec<u8>> {
     let too_large = || {
         let limit = if limit >= 1 << 20 { format!("{} MiB", limit >> 20) } else { format!("{limit} bytes") };
         Error::input(format!("{}: larger than the limit of {limit}; check that it is the right file", path.display()))
@@ -30,15 +37,31 @@ pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     if length > limit {
         return Err(too_large());
     }
-    let mut bytes = Vec::with_capacity(length as usize + 1);
     // Pipes report no length, so the read itself is bounded too.
-    file.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(|cause| Error::reading(path, cause))?;
+    let (mut file, mut bytes) = (file.take(limit.saturating_add(1)), Vec::with_capacity(START_BYTES));
+    file.by_ref().take(START_BYTES as u64).read_to_end(&mut bytes).map_err(|cause| Error::reading(path, cause))?;
+    accept(&bytes)?;
+    if bytes.len() == START_BYTES {
+        let rest = (length as usize + 1).saturating_sub(START_BYTES);
+        bytes.try_reserve_exact(rest).map_err(|_| Error::reading(path, "there is not enough memory"))?;
+        file.read_to_end(&mut bytes).map_err(|cause| Error::reading(path, cause))?;
+    }
     if bytes.len() as u64 > limit { Err(too_large()) } else { Ok(bytes) }
 }
 
 /// Reads a text file of at most `limit` bytes; see [`decode_text`].
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
-    let (text, guessed) = decode_text(read_bytes(path, limit)?);
+    let is_text = |start: &[u8]| {
+        let controls = decode_text(start.to_vec()).0.chars().filter(|c| c.is_control() && !c.is_whitespace()).count();
+        if controls <= 16 + start.len() / 32 {
+            return Ok(());
+        }
+        Err(Error::input(format!(
+            "{}: not a text file; check the path, and unpack it if it is an archive",
+            path.display()
+        )))
+    };
+    let (text, guessed) = decode_text(read_if(path, limit, is_text)?);
     if guessed {
         tracing::warn!("{}: not UTF-8, so read as Windows-1252; if names look wrong, save it as UTF-8", path.display());
     }
@@ -244,6 +267,16 @@ mod tests {
             let error = parse_yaml(&text, "f").unwrap_err();
             assert!(error.to_string().contains("limit"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_binary_file_is_refused_by_its_start_and_long_text_is_read_whole() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, (0..=255).collect::<Vec<u8>>().repeat(100)).unwrap();
+        assert!(read_text(file.path(), YAML_LIMIT).unwrap_err().to_string().contains("not a text file"));
+        let text = "a 猫 and a dog\n".repeat(1000);
+        std::fs::write(&file, text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+        assert_eq!(read_text(file.path(), YAML_LIMIT).unwrap(), text);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::data::ImageId;
 use crate::data::problems::{Kind, excerpt};
 use crate::error::{Error, Result};
 use crate::geometry::Size;
-use crate::types::text::{decode_text, read_bytes};
+use crate::types::text::read_text;
 
 /// The largest annotation file, in bytes. COCO's own is 450 MiB.
 const FILE_LIMIT: u64 = 2 << 30;
@@ -55,7 +55,7 @@ pub struct Category {
 
 impl File {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&decode_text(read_bytes(path, FILE_LIMIT)?).0, path)
+        Self::parse(&read_text(path, FILE_LIMIT)?, path)
     }
 
     pub fn parse(text: &str, path: &Path) -> Result<Self> {

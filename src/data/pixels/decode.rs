@@ -11,7 +11,7 @@ use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage, RgbaImage};
 use zune_core::bytestream::{ZByteReaderTrait, ZCursor};
 use zune_core::colorspace::ColorSpace;
 use zune_core::options::DecoderOptions;
-use zune_jpeg::{JpegDecoder, JpegScale, ScanlineReadStatus};
+use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::probe::fingerprint;
 use super::{Bitmap, Filter, Resizer};
@@ -147,28 +147,12 @@ impl Decoder {
         let _turn = (stored.area() > HUGE_PIXELS).then(|| HUGE_TURN.lock());
         // Shrinking comes before turning, which then has fewer pixels to move.
         let size = turned(size, orientation);
-        // A photo far larger than needed is shrunk by the decoder, at a fraction of the cost.
-        let fits = |scale: &JpegScale| {
-            size.width * scale.denominator() <= stored.width && size.height * scale.denominator() <= stored.height
-        };
-        let scales = [JpegScale::Eighth, JpegScale::Quarter, JpegScale::Half];
-        if let Some(scale) = scales.into_iter().find(fits).filter(|_| filter == Filter::Bilinear) {
-            jpeg.set_options(jpeg.options().jpeg_set_scale(scale));
-            let (width, height) = jpeg.output_dimensions()?;
-            let bytes = self.whole.reshape(Size::new(width, height));
-            // A cut-off file must not show the previous image.
-            bytes.fill(128);
-            jpeg.decode_into(bytes).ok()?;
-            let extent = [stored.width, stored.height].map(|side| side as f64 / scale.denominator() as f64);
-            self.resizer.bilinear(&self.whole, extent, size, out);
-        } else {
-            let upright = orientation == Orientation::NoTransforms;
-            let rows = if upright { ((rows + 1) * stored.height).div_ceil(size.height) + 1 } else { stored.height };
-            let target = if size == stored { &mut *out } else { &mut self.whole };
-            decode_rows(&mut jpeg, target.reshape(stored), stored.width * 4, rows.min(stored.height))?;
-            if size != stored {
-                self.resizer.resize(&self.whole, size, filter, out);
-            }
+        let upright = orientation == Orientation::NoTransforms;
+        let rows = if upright { ((rows + 1) * stored.height).div_ceil(size.height) + 1 } else { stored.height };
+        let target = if size == stored { &mut *out } else { &mut self.whole };
+        decode_rows(&mut jpeg, target.reshape(stored), stored.width * 4, rows.min(stored.height))?;
+        if size != stored {
+            self.resizer.resize(&self.whole, size, filter, out);
         }
         turn(out, orientation);
         Some(())

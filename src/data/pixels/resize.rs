@@ -21,21 +21,14 @@ pub struct Resizer(fast_image_resize::Resizer);
 impl Resizer {
     pub fn resize(&mut self, image: &Bitmap, size: Size, filter: Filter, out: &mut Bitmap) {
         if filter == Filter::Area && size.width <= image.size.width && size.height <= image.size.height {
-            shrink_by_area(image, size, out);
-        } else {
-            self.bilinear(image, [image.size.width as f64, image.size.height as f64], size, out);
+            return shrink_by_area(image, size, out);
         }
-    }
-
-    /// Resizes the top left `extent` of the image, which may end inside a pixel.
-    pub fn bilinear(&mut self, image: &Bitmap, extent: [f64; 2], size: Size, out: &mut Bitmap) {
         let (from, kind) = (image.size, PixelType::U8x4);
         let source = ImageRef::new(from.width as u32, from.height as u32, image.pixels().as_flattened(), kind);
         let target = Image::from_slice_u8(size.width as u32, size.height as u32, out.reshape(size), kind);
         let (source, mut target) = source.ok().zip(target.ok()).expect("a bitmap's buffer fits its size");
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Interpolation(FilterType::Bilinear)).use_alpha(false);
-        let options = options.crop(0.0, 0.0, extent[0], extent[1]);
-        self.0.resize(&source, &mut target, &options).expect("the extent lies inside the image");
+        self.0.resize(&source, &mut target, &options).expect("both have the same kind of pixel");
     }
 }
 
