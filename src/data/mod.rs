@@ -26,14 +26,14 @@ pub use anchors::autoanchor;
 pub use augment::Augment;
 pub use builtin::{DEMO, Public, datasets_dir};
 pub use config::{DataConfig, Task};
-pub use dataset::{CocoBox, Dataset, ImageId, Sample, ScanOptions, Split};
+pub use dataset::{Dataset, ImageId, Sample, ScanOptions, Split};
 pub use loader::{Loader, default_workers};
 pub use pixels::{is_image, letterbox_image, load_image, resize_bilinear};
 pub use plan::LoaderSettings;
 pub use problems::Problem;
 pub use shapes::write_shapes;
 pub use source::{Cache, ImageSource};
-pub use validation::{ValBatch, ValImage, ValSet};
+pub use validation::{ValImage, ValSet};
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 

@@ -119,6 +119,9 @@ pub fn parse_yaml_with<T>(seed: impl for<'de> DeserializeSeed<'de, Value = T>, t
     // YAML forbids tabs in indentation, so each becomes one step of it. Text from a web page has no-break spaces.
     let indents = text.lines().filter_map(|line| line.find(|c| c != ' ')).filter(|spaces| *spaces > 0);
     let text = text.replace('\t', &" ".repeat(indents.min().unwrap_or(4).min(8))).replace('\u{a0}', " ");
+    // Pasted text may also keep its code fence.
+    let text =
+        text.split_inclusive('\n').map(|line| if line.starts_with("```") { "\n" } else { line }).collect::<String>();
     let budget = Budget { bytes: &Cell::new(MAX_EXPANDED_BYTES), depth: 0 };
     budget.deserialize(serde_yaml::Deserializer::from_str(&text)).map_err(|error| yaml_error(&error, origin))?;
     seed.deserialize(serde_yaml::Deserializer::from_str(&text)).map_err(|error| yaml_error(&error, origin))

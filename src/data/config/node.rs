@@ -39,8 +39,7 @@ impl Node {
 /// Mends slips line by line, so that line numbers hold.
 fn mend(text: &str) -> String {
     let mut mended = String::with_capacity(text.len());
-    // A description pasted from a web page or a chat may keep its code fence.
-    for line in text.lines().map(|line| if line.starts_with("```") { "" } else { line }) {
+    for line in text.lines() {
         let known = |key: &str| {
             let index = !key.trim().is_empty() && key.trim().bytes().all(|byte| byte.is_ascii_digit());
             index || super::KEYS.iter().any(|known| key.trim_end().eq_ignore_ascii_case(known))
