@@ -69,7 +69,8 @@ pub fn run(args: Args) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|cause| Error::writing(&output, cause))?;
     }
     atomic::replace(&output, |out| out.write_all(&bytes))?;
-    println!("Wrote {}: {:.1} MB, {} classes, {contents}", output.display(), bytes.len() as f64 / 1e6, names.len());
+    let classes = format!("{} {}", names.len(), if names.len() == 1 { "class" } else { "classes" });
+    println!("Wrote {}: {:.1} MB, {classes}, {contents}", output.display(), bytes.len() as f64 / 1e6);
     Ok(())
 }
 
