@@ -5,7 +5,7 @@ use std::process::Stdio;
 use crate::harness::{Outcome, Scratch, train};
 
 const RUN: &str = "runs/train/exp";
-const PICTURES: [&str; 12] = [
+const PICTURES: [&str; 14] = [
     "F1_curve.png",
     "PR_curve.png",
     "P_curve.png",
@@ -18,6 +18,8 @@ const PICTURES: [&str; 12] = [
     "train_batch2.jpg",
     "val_batch0_labels.jpg",
     "val_batch0_pred.jpg",
+    "val_batch1_labels.jpg",
+    "val_batch1_pred.jpg",
 ];
 
 fn pictures(scratch: &Scratch, run: &str) -> Vec<String> {
