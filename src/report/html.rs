@@ -144,8 +144,9 @@ fn confusion(results: &Validation, figures: &Figures) -> String {
         let (truth, predicted) = (name(truth), name(predicted));
         format!("<tr><td class=\"name\">{truth}</td><td class=\"name\">{predicted}</td><td>{count}</td></tr>\n")
     };
+    let size = if side <= 12 { "small" } else { "" };
     let mut html =
-        figures.confusion.as_ref().map(|png| image("png", png, "Confusion matrix", "matrix")).unwrap_or_default();
+        figures.confusion.as_ref().map(|png| image("png", png, "Confusion matrix", size)).unwrap_or_default();
     if !errors.is_empty() {
         let heading = "<th class=\"name\">Labelled</th><th class=\"name\">Detected</th><th>Times</th>";
         html += "\n<p class=\"note\">The commonest errors, at confidence 0.25 and IoU 0.45:</p>\n";
@@ -173,7 +174,7 @@ fn photos(pictures: &[Picture], jpegs: &[Option<Vec<u8>>]) -> String {
     format!(
         "<p class=\"note\">At the best confidence. Yellow: a label that was missed. Red: a detection with no label, \
          which may also mean that a label is lacking. Thin blue: a right detection.</p>\n\
-         <div class=\"grid photos\">\n{figures}</div>"
+         <div class=\"grid\">\n{figures}</div>"
     )
 }
 

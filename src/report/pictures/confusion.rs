@@ -61,7 +61,7 @@ pub fn confusion(confusion: &Confusion, names: &[String]) -> RgbImage {
         }
     }
     let pen = Pen::new(26.0, Align::Centre);
-    image.write("Confusion matrix, as shares of each true class", ((left + right) / 2, 36), pen);
+    image.write("Shares of each true class, at confidence 0.25", ((left + right) / 2, 36), pen);
     image.write("True", ((left + right) / 2, image.height() as i32 - 32), pen);
     image.write("Predicted", (30, (top + bottom) / 2), pen.upright());
     scale(&mut image, right + 30, top, bottom);

@@ -30,11 +30,18 @@ pub struct BoxMark<'a> {
 pub fn draw_boxes(image: &mut RgbImage, marks: &[BoxMark], thickness: u32) {
     let thickness = thickness.clamp(1, 200) as i32;
     let styled: Vec<_> = marks.iter().map(|mark| (*mark, class_colour(mark.class), thickness)).collect();
-    draw_styled(image, &styled, (thickness as f32 * 6.0).max(12.0));
+    draw_styled(image, &styled, (thickness as f32 * 6.0).max(12.0), Crowded::Stack);
+}
+
+/// What becomes of a caption that an earlier one would partly cover.
+#[derive(PartialEq)]
+enum Crowded {
+    Stack,
+    LeaveOut,
 }
 
 /// Takes each mark with its colour and thickness.
-fn draw_styled(image: &mut RgbImage, marks: &[(BoxMark, Colour, i32)], text_size: f32) {
+fn draw_styled(image: &mut RgbImage, marks: &[(BoxMark, Colour, i32)], text_size: f32, crowded: Crowded) {
     let (width, height) = (image.width() as i32, image.height() as i32);
     let rect = |mark: &BoxMark, thickness: i32| -> Rect {
         let [left, top, right, bottom] = mark.xyxy.map(|value| value.round() as i32);
@@ -46,26 +53,30 @@ fn draw_styled(image: &mut RgbImage, marks: &[(BoxMark, Colour, i32)], text_size
     for (mark, colour, thickness) in marks.iter().rev() {
         image.outline(rect(mark, *thickness), *thickness, *colour);
     }
-    // Captions come after all boxes, so that no line crosses one.
-    for (mark, colour, thickness) in marks.iter().rev() {
+    let (margin, mut captions) = ((text_size / 5.0) as i32, Vec::<(Rect, String, Colour)>::new());
+    for (mark, colour, thickness) in marks {
         let name =
             mark.name.map(|name| font::fit(&font::class_name(name, mark.class), text_size, text_size as i32 * 16));
         let parts: Vec<_> = name.into_iter().chain(mark.confidence.map(|value| format!("{value:.2}"))).collect();
-        if !parts.is_empty() {
-            let [left, top, ..] = rect(mark, *thickness);
-            caption(image, &parts.join(" "), (left, top), text_size, *colour);
+        let text = parts.join(" ");
+        let size = (font::width(&text, text_size) + 2 * margin, (text_size * 1.3) as i32);
+        let tag = tag(rect(mark, *thickness), size, width);
+        let touches = |other: &Rect| (0..2).all(|axis| tag[axis] < other[axis + 2] && other[axis] < tag[axis + 2]);
+        if !text.is_empty() && (crowded == Crowded::Stack || !captions.iter().any(|(other, ..)| touches(other))) {
+            captions.push((tag, text, *colour));
         }
+    }
+    // Captions come after all boxes, so that no line crosses one.
+    for (tag @ [left, top, _, bottom], text, colour) in captions.into_iter().rev() {
+        image.fill_rect(tag, colour);
+        image.write(&text, (left + margin, (top + bottom) / 2 - 1), Pen::new(text_size, Align::Start).on(colour));
     }
 }
 
-/// A tag above the corner, or below it where there is no room.
-fn caption(image: &mut RgbImage, text: &str, (left, top): (i32, i32), size: f32, colour: Colour) {
-    let margin = (size / 5.0) as i32;
-    let (width, height) = (font::width(text, size) + 2 * margin, (size * 1.3) as i32);
-    let left = left.min(image.width() as i32 - width).max(0);
-    let top = if top >= height { top - height } else { top };
-    image.fill_rect([left, top, left + width, top + height], colour);
-    image.write(text, (left + margin, top + height / 2 - 1), Pen::new(size, Align::Start).on(colour));
+/// A caption's place: above the box's corner, or below it where there is no room.
+fn tag([left, top, ..]: Rect, (width, height): (i32, i32), image_width: i32) -> Rect {
+    let (left, top) = (left.min(image_width - width).max(0), if top >= height { top - height } else { top });
+    [left, top, left + width, top + height]
 }
 
 /// An image resized for display, and the factor that takes its boxes along.
@@ -137,14 +148,14 @@ pub fn validation_batch(pictures: &[Picture], detections: bool, names: &[String]
 /// Missed labels in yellow and false alarms in red, over the right detections in thin blue.
 pub fn mistakes(picture: &Picture, names: &[String]) -> RgbImage {
     let (mut image, scale) = resized(&picture.pixels, picture.width, picture.height, 640);
-    let thickness = if image.width().max(image.height()) > 480 { 3 } else { 2 };
-    let wrong = |mark: &Mark, colour| (!mark.matched).then(|| (scaled(mark, scale, names), colour, thickness));
+    let wrong = |mark: &Mark, colour| (!mark.matched).then(|| (scaled(mark, scale, names), colour, 2));
     let missed = picture.labels.iter().filter_map(|mark| wrong(mark, [255, 214, 0]));
     let false_alarms = picture.detections.iter().filter_map(|mark| wrong(mark, [220, 30, 40]));
     let right = picture.detections.iter().filter(|mark| mark.matched);
     let right =
         right.map(|mark| (BoxMark { name: None, confidence: None, ..scaled(mark, scale, names) }, [0, 150, 255], 1));
-    draw_styled(&mut image, &false_alarms.chain(missed).chain(right).collect::<Vec<_>>(), thickness as f32 * 6.0);
+    // The worst images are the crowded ones, where a caption for every box would hide the photo.
+    draw_styled(&mut image, &false_alarms.chain(missed).chain(right).collect::<Vec<_>>(), 13.0, Crowded::LeaveOut);
     image
 }
 
@@ -167,6 +178,19 @@ mod tests {
         };
         assert_eq!(drawn(None), [true, true, true, false, false, false]);
         assert_eq!(drawn(Some("cat")), [true, true, true, false, false, true]);
+    }
+
+    #[test]
+    fn a_caption_in_the_way_of_an_earlier_one_can_be_left_out() {
+        let second_is_shown = |left: f32, crowded| {
+            let marks = [(10.0, [9, 0, 0]), (left, [0, 9, 0])];
+            let marks = marks.map(|(left, colour)| (mark([left, 30.0, 150.0, 70.0], Some("kitten")), colour, 1));
+            let mut image = RgbImage::new(160, 80);
+            draw_styled(&mut image, &marks, 12.0, crowded);
+            (0..160).any(|x| image.get_pixel(x, 29).0 == [0, 9, 0])
+        };
+        assert!(second_is_shown(20.0, Crowded::Stack) && second_is_shown(90.0, Crowded::LeaveOut));
+        assert!(!second_is_shown(20.0, Crowded::LeaveOut));
     }
 
     #[test]
