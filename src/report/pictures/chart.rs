@@ -83,7 +83,9 @@ impl Chart<'_> {
 
         let (em, small) = (self.text_size as i32, self.text_size * 0.85);
         let number = |value| words::significant(value, 7);
-        for tick in self.x.tick_values() {
+        let ticks = self.x.tick_values();
+        let needed = ticks.iter().map(|&tick| super::font::width(&number(tick), small) + em).sum::<i32>();
+        for &tick in ticks.iter().step_by(if needed > right - left + em { 2 } else { 1 }) {
             image.write(&number(tick), (self.x.pixel(tick, left, right), bottom + em), Pen::new(small, Align::Centre));
         }
         let mut widest = 0;

@@ -64,7 +64,7 @@ pub fn plot_evolution(folder: &Path, names: &[&str], values: &[Vec<f64>], fitnes
             let x = Axis { ticks: 4, ..Axis::around("", points.iter().map(|point| point.0)) };
             let y = Axis::around("", fitness.iter().copied());
             let series = vec![Series::Dots(points.clone(), BLUE, 3.5), Series::Dots(vec![points[best]], ORANGE, 6.0)];
-            Chart { title, x, y, series, text_size: 19.0 }.draw(&mut image, area(index))?;
+            Chart { title, x, y, series, text_size: 17.0 }.draw(&mut image, area(index))?;
         }
         let note = format!(
             "Fitness against each value, a dot for each generation. The orange one is the best: {:.4}.",
