@@ -2,6 +2,7 @@
 # Installs the program from `cargo package` and with `cargo install --git`, and runs its main job outside the checkout.
 # Usage: check_install.sh [package] [git]   (default: both). The git install takes the last commit.
 # Both builds share CARGO_TARGET_DIR and the lock file, so after a release build only this crate is compiled.
+# Its build there is removed afterwards; those of the dependencies stay.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -10,7 +11,11 @@ mkdir -p "${CARGO_TARGET_DIR:=target}"
 CARGO_TARGET_DIR="$(cd "$CARGO_TARGET_DIR" && pwd)"
 export CARGO_TARGET_DIR
 scratch="$(mktemp -d)"
-trap 'rm -rf "$scratch"' EXIT
+
+# Cargo files this crate's builds under one name wherever the sources are, and tells them apart by date alone. Neither
+# must an install reuse the checkout's build, nor the checkout an install's.
+forget_build() { cargo clean --quiet --locked --release --package yolotrain; }
+trap 'rm -rf "$scratch"; forget_build' EXIT
 
 fail() {
     echo "FAIL: $*" >&2
@@ -21,8 +26,10 @@ fail() {
 cargo_install() {
     local log="$scratch/$1.log" root="$scratch/$1"
     shift
+    forget_build
     cargo install --locked --color never --root "$root" "$@" 2>&1 | tee "$log"
-    echo "Crates compiled: $(grep -c '^ *Compiling ' "$log" || true)"
+    grep -q '^ *Compiling yolotrain ' "$log" || fail "the installed sources were not compiled"
+    echo "Crates compiled: $(grep -c '^ *Compiling ' "$log")"
 }
 
 from_package() {
@@ -31,8 +38,7 @@ from_package() {
     sources="$scratch/yolotrain-$version"
     # The install below is the verification. Cargo's own would build every dependency again, in another profile.
     cargo package --locked --no-verify --allow-dirty
-    # With the archive's old dates, Cargo would take the checkout's build for this one and compile nothing.
-    tar -xmzf "$CARGO_TARGET_DIR/package/yolotrain-$version.crate" -C "$scratch"
+    tar -xzf "$CARGO_TARGET_DIR/package/yolotrain-$version.crate" -C "$scratch"
     for file in Cargo.lock README.md LICENSE-MIT LICENSE-APACHE; do
         [ -s "$sources/$file" ] || fail "the package lacks $file"
     done
@@ -40,7 +46,6 @@ from_package() {
         fail "the package has weights or large files"
     fi
     cargo_install package --path "$sources"
-    grep -q '^ *Compiling yolotrain ' "$scratch/package.log" || fail "the package's sources were not compiled"
     rm -rf "$sources"
 }
 
