@@ -48,6 +48,8 @@ pub fn start() -> Arc<Keeper> {
             .inspect_err(|cause| tracing::warn!("compiled kernels will not be kept: {cause}"))
             .ok();
         let mut config = CubeClRuntimeConfig::default().override_from_env();
+        // `CUBECL_DEBUG_LOG` turns this on too, and a launch that is timed cannot be recorded for replay.
+        config.profiling = Default::default();
         config.environment.name = cubecl::environment::DEFAULT.into();
         config.environment.records.level = cubecl::records::RecordLevel::Off;
         config.compilation.cache = cache.is_some();
