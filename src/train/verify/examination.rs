@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::guarded;
 use super::trial::{Trial, Verdict, synthetic_batch};
-use crate::device::Gpu;
+use crate::device::{Gpu, Kind};
 use crate::error::{Error, Result};
 use crate::gpu;
 use crate::model::{self, CpuBackend};
@@ -16,9 +16,7 @@ use crate::types::batch::Batch;
 use crate::types::engine::{Engine, Forward};
 use crate::types::graph::Graph;
 
-const MATRIX_SIDE: usize = 1024;
 const TIMED_IMAGES: usize = 4;
-const TIMED_SIDE: usize = 256;
 
 pub enum Finding {
     /// What the next findings are about. It comes first, so that a driver that hangs or crashes leaves a trace.
@@ -42,14 +40,18 @@ pub fn examine(gpu: &Gpu, graph: &Graph, found: &mut dyn FnMut(Finding)) -> Resu
         }
     };
 
-    let product = Product::on_cpu()?;
-    on_each_path(format!("Matrix product, {MATRIX_SIDE} a side"), &|path| product.measure(gpu, path));
+    // A software adapter would need minutes for what a GPU needs to show its speed.
+    let (side, pixels) = if gpu.description.kind == Kind::Software { (256, 32) } else { (1024, 256) };
+    let pixels = graph.size_multiple().max(pixels);
+
+    let product = Product::on_cpu(side)?;
+    on_each_path(format!("Matrix product, {side} a side"), &|path| product.measure(gpu, path));
 
     let trial = Trial::new(graph);
-    let batch = synthetic_batch(graph, TIMED_IMAGES, TIMED_SIDE, TIMED_SIDE);
+    let batch = synthetic_batch(graph, TIMED_IMAGES, pixels, pixels);
     let mut on_cpu = trial.cpu_engine()?;
     let (expected, cpu_seconds) = (trial.run(&mut *on_cpu)?, time_step(&mut *on_cpu, &trial, &batch)?);
-    on_each_path(format!("Forward and backward, timed on {TIMED_IMAGES} images of {TIMED_SIDE} px"), &|path| {
+    on_each_path(format!("Forward and backward, timed on {TIMED_IMAGES} images of {pixels} px"), &|path| {
         let mut engine = gpu::trainer(gpu, path, graph, &trial.state, &trial.settings)?;
         let verdict = trial.compare(&expected, &trial.run(&mut *engine)?, path.mixed);
         Ok(Measured { verdict, seconds: Some([time_step(&mut *engine, &trial, &batch)?, cpu_seconds]) })
@@ -68,29 +70,30 @@ pub fn examine(gpu: &Gpu, graph: &Graph, found: &mut dyn FnMut(Finding)) -> Resu
 }
 
 struct Product {
+    side: usize,
     factors: [Vec<f32>; 2],
     expected: Vec<f32>,
     cpu_seconds: f64,
 }
 
 impl Product {
-    fn on_cpu() -> Result<Self> {
+    fn on_cpu(side: usize) -> Result<Self> {
         let mut random = ChaCha8Rng::seed_from_u64(2);
         // These are exact in f16, and their sums in f32, so only the rounding of the result remains.
         let mut value = |_| f32::from(random.random_range(-64i8..=64)) / 64.0;
-        let factors = [(); 2].map(|()| (0..MATRIX_SIDE * MATRIX_SIDE).map(&mut value).collect::<Vec<_>>());
-        let tensor = |values| Tensor::<2>::from_data(TensorData::new(values, [MATRIX_SIDE; 2]), &Device::flex());
+        let factors = [(); 2].map(|()| (0..side * side).map(&mut value).collect::<Vec<_>>());
+        let tensor = |values| Tensor::<2>::from_data(TensorData::new(values, [side; 2]), &Device::flex());
         let [left, right] = factors.clone().map(tensor);
         let multiply = || left.clone().matmul(right.clone().transpose()).into_data();
         let cpu_seconds = time(&mut || {
             multiply();
             Ok(())
         })?;
-        Ok(Self { expected: multiply().iter::<f32>().collect(), factors, cpu_seconds })
+        Ok(Self { side, expected: multiply().iter::<f32>().collect(), factors, cpu_seconds })
     }
 
     fn measure(&self, gpu: &Gpu, path: gpu::Path) -> Result<Measured> {
-        let (found, seconds) = gpu::matmul(gpu, path, &self.factors[0], &self.factors[1], [MATRIX_SIDE; 3])?;
+        let (found, seconds) = gpu::matmul(gpu, path, &self.factors[0], &self.factors[1], [self.side; 3])?;
         if found.len() != self.expected.len() {
             return Err(Error::failed("its result has the wrong size"));
         }

@@ -22,8 +22,10 @@ struct Tolerances {
     backward_through_pools: f64,
 }
 
-const SINGLE: Tolerances = Tolerances { forward: 2e-3, backward: 5e-3, backward_through_pools: 0.1 };
-const MIXED: Tolerances = Tolerances { forward: 0.03, backward: 0.15, backward_through_pools: 0.35 };
+const SINGLE: Tolerances = Tolerances { forward: 2e-3, backward: 5e-3, backward_through_pools: 0.05 };
+const MIXED: Tolerances = Tolerances { forward: 0.03, backward: 0.15, backward_through_pools: 0.25 };
+
+const POOLED_SCALE: f32 = 0.125;
 
 /// The large rate makes each step far larger than the rounding of its weight.
 const UPDATE: Update = Update { lr: [1.0; 3], momentum: 0.9, weight_decay: 1e-3, clip_norm: 1.0, ema_decay: 0.5 };
@@ -71,9 +73,12 @@ impl<'a> Trial<'a> {
             };
             tensor.values.fill_with(|| random.random_range(range.clone()));
         }
+        damp_pooled_channels(graph, &mut weights);
         let height = 96usize.next_multiple_of(graph.size_multiple());
+        // A box's gradient jumps where its edge crosses the label's, and rounding can decide that, so it counts less.
+        let gains = loss::Gains { box_gain: 0.01, ..Default::default() };
         let settings = EngineSettings {
-            loss: loss::settings(&loss::Gains::default(), graph, 640),
+            loss: loss::settings(&gains, graph, 640),
             optimizer: Optimizer::Sgd,
             frozen: Vec::new(),
             ranks: None,
@@ -148,6 +153,21 @@ impl<'a> Trial<'a> {
             }
         }
         all
+    }
+}
+
+/// Lets little of the gradient pass through max pools, so that their change of winners blurs the layers before less.
+fn damp_pooled_channels(graph: &Graph, weights: &mut Weights) {
+    for node in &graph.nodes {
+        let Op::Conv { name, kernel, .. } = &node.op else { continue };
+        let joined = &graph.nodes[node.inputs[0]];
+        let parts = joined.inputs.iter().map(|&part| &graph.nodes[part]).filter(|_| joined.op == Op::Concat);
+        let scales = parts.flat_map(|part| {
+            let scale = if matches!(part.op, Op::MaxPool { .. }) { POOLED_SCALE } else { 1.0 };
+            std::iter::repeat_n(scale, part.channels * kernel * kernel)
+        });
+        let filters = weights.get_mut(&format!("{name}.conv.weight")).expect("fresh weights have every entry");
+        filters.values.iter_mut().zip(scales.cycle()).for_each(|(value, scale)| *value *= scale);
     }
 }
 
