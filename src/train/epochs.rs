@@ -37,7 +37,7 @@ impl From<Error> for Halt {
 
 pub enum Ending {
     /// The end of the last epoch, and the record of all.
-    Recorded(Snapshot, Record),
+    Recorded(Box<Snapshot>, Record),
     Diverged(Error),
 }
 
@@ -55,7 +55,7 @@ pub fn train(run: &Run, reporter: &Reporter, start: Snapshot, record: Record) ->
         loop {
             let stretch = || Loop::start(run, reporter, &mut keeper, &mut advice, &setbacks).map(Loop::run);
             match surviving_the_driver(run, stretch).unwrap_or_else(Halt::Failed) {
-                Halt::Done => return keeper.settle().map(|()| Ending::Recorded(keeper.closed, keeper.record)),
+                Halt::Done => return keeper.settle().map(|()| Ending::Recorded(keeper.closed.into(), keeper.record)),
                 Halt::NotFinite => {
                     if let Some(error) = setbacks.roll_back(run, &keeper.safe().cursor)? {
                         return keeper.settle().map(|()| Ending::Diverged(error));

@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::types::text::{YAML_LIMIT, parse_yaml_as, read_text};
 
-const BUILT_IN: [(&str, &str); 3] = [
+const BUILT_IN: [(&str, &str); 4] = [
     ("low", include_str!("../../configs/hyps/hyp.scratch-low.yaml")),
     ("med", include_str!("../../configs/hyps/hyp.scratch-med.yaml")),
     ("high", include_str!("../../configs/hyps/hyp.scratch-high.yaml")),
+    ("demo", include_str!("../../configs/hyps/hyp.demo.yaml")),
 ];
 
 /// One hyperparameter: what a file may set it to, and how evolution moves it.

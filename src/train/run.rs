@@ -85,7 +85,7 @@ impl Run<'_> {
         advice::before_training(self, &start.cursor);
         let (last, record) = match record.stage {
             Stage::Training => match epochs::train(self, &reporter, start, record)? {
-                Ending::Recorded(last, record) => (last, record),
+                Ending::Recorded(last, record) => (*last, record),
                 Ending::Diverged(error) => return Err(error),
             },
             Stage::Reporting | Stage::Finished => (start, record),

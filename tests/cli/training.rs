@@ -16,7 +16,7 @@ fn the_demonstration_learns_and_val_agrees_with_its_report() {
     let scratch = Scratch::new();
     let stderr = scratch.run(&[]).succeeded().stderr;
     assert!(stderr.contains("First step done") && stderr.contains("--data path/to/data.yaml"), "{stderr}");
-    assert!(map50(&scratch, "runs/train/demo") > 0.5, "{stderr}");
+    assert!(map50(&scratch, "runs/train/demo") > 0.8, "{stderr}");
 
     let val = "val --weights runs/train/demo/weights/best.mpk --data shapes.yaml --imgsz 96 --device cpu --noplots";
     scratch.run(&val.split(' ').collect::<Vec<_>>()).succeeded();

@@ -4,21 +4,16 @@ use super::{Args, STOP};
 use crate::data::DEMO;
 use crate::error::Result;
 use crate::report::command_line;
-use crate::train::{Hyp, Settings};
 
-pub fn run(args: &Args) -> Result<()> {
-    tracing::info!("No arguments, so this is a demonstration: a tiny model learns generated shapes. See --help.");
-    let settings = Settings {
-        data: DEMO.into(),
-        weights: "".into(),
-        cfg: "tiny.yaml".into(),
-        imgsz: 96,
-        epochs: 15,
-        name: "demo".into(),
-        hyp: Hyp::default(),
-        ..Settings::default()
-    };
-    let outcome = super::launch(args, settings, &STOP, &|_| ())?;
+const FLAGS: &str = "--weights= --cfg tiny.yaml --hyp demo --optimizer AdamW --imgsz 96 --epochs 40 --name demo";
+
+pub fn run() -> Result<()> {
+    let flags: Vec<_> = ["--data", DEMO].into_iter().chain(FLAGS.split(' ')).collect();
+    tracing::info!(
+        "No arguments, so this is a demonstration: a tiny model learns generated shapes. It is the same as\n  {}",
+        command_line(&flags)
+    );
+    let outcome = super::launch(&Args::parse(flags)?, &STOP, &|_| ())?;
     let best = outcome.folder.join("weights").join("best.mpk");
     let report = outcome.folder.join("report.html");
     let (data, best) = (["--data", "path/to/data.yaml"], best.to_string_lossy());

@@ -1,15 +1,17 @@
 //! The flags of `train`. They hold only what was given, so that they can be laid over the defaults, a `--config`
 //! file or the settings of a resumed run.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::Parser;
 use serde::Serialize;
 use serde_yaml::{Mapping, Value};
 
 use crate::cli::download::NetworkArgs;
 use crate::data::Cache;
 use crate::device::Api;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::train::{Hyp, ValDevice, to_value};
 
 const MAIN: &str = "Training";
@@ -191,7 +193,22 @@ fn maybe_empty(text: &str) -> Result<String, std::convert::Infallible> {
     Ok(if text == "''" { String::new() } else { text.to_owned() })
 }
 
+#[derive(Parser)]
+#[command(name = "yolotrain", no_binary_name = true)]
+struct Flags {
+    #[command(flatten)]
+    args: Args,
+}
+
 impl Args {
+    /// Flags that do not come from this process's command line.
+    pub fn parse(flags: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self> {
+        match Flags::try_parse_from(flags.into_iter().map(Into::<OsString>::into)) {
+            Ok(Flags { args }) => Ok(args),
+            Err(error) => Err(Error::input(error.to_string().trim_start_matches("error: "))),
+        }
+    }
+
     /// The settings that these flags change.
     pub fn changes(&self) -> Result<Mapping> {
         let mut changes = to_value(self)?.as_mapping().cloned().unwrap_or_default();
@@ -220,14 +237,11 @@ impl Args {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
-    use super::super::library::Flags;
+    use super::*;
     use crate::train::Settings;
 
-    fn settings(words: impl IntoIterator<Item = impl Into<String>>) -> Settings {
-        let flags = Flags::try_parse_from(words.into_iter().map(Into::into)).unwrap();
-        Settings::default().with(&flags.args.changes().unwrap()).unwrap()
+    fn settings(words: impl IntoIterator<Item = impl Into<OsString>>) -> Settings {
+        Settings::default().with(&Args::parse(words).unwrap().changes().unwrap()).unwrap()
     }
 
     #[test]

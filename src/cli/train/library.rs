@@ -4,11 +4,9 @@ use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::sync::{Mutex, PoisonError};
 
-use clap::Parser;
-
 use super::Args;
-use crate::error::{Error, Result};
-use crate::train::{Outcome, Settings, Stop};
+use crate::error::Result;
+use crate::train::{Outcome, Stop};
 use crate::types::results::Metrics;
 
 /// What has happened in a run. Epochs and batches are counted from 0.
@@ -37,13 +35,6 @@ pub enum Event {
     },
 }
 
-#[derive(Parser)]
-#[command(name = "yolotrain", no_binary_name = true)]
-pub(super) struct Flags {
-    #[command(flatten)]
-    pub args: Args,
-}
-
 /// Trains as the `yolotrain` program does with these flags, and writes the same run folder.
 ///
 /// `on_event` is called from two threads, one at a time, and training waits for it. If it breaks, the run is saved
@@ -52,10 +43,8 @@ pub fn train(
     flags: impl IntoIterator<Item = impl Into<OsString>>,
     on_event: impl FnMut(Event) -> ControlFlow<()> + Send,
 ) -> Result<Outcome> {
-    let flags = Flags::try_parse_from(flags.into_iter().map(Into::<OsString>::into));
-    let Flags { args } = flags.map_err(|error| Error::input(error.to_string().trim_start_matches("error: ")))?;
     let (stop, on_event) = (Stop::default(), Mutex::new(on_event));
-    super::launch(&args, Settings::default(), &stop, &|event| {
+    super::launch(&Args::parse(flags)?, &stop, &|event| {
         if on_event.lock().unwrap_or_else(PoisonError::into_inner)(event).is_break() {
             stop.request();
         }

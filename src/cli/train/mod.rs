@@ -28,13 +28,13 @@ static STOP: Stop = Stop::new(|error| {
 pub fn run(args: Args) -> Result<()> {
     save_on_ctrl_c();
     if std::env::args_os().len() == 1 {
-        return demo::run(&args);
+        return demo::run();
     }
     let devices = args.device.iter().flat_map(|list| list.split(',')).filter(|part| !part.trim().is_empty()).count();
     if devices > 1 && train::launched().is_none() {
         return Err(start_ranks(devices));
     }
-    launch(&args, Settings::default(), &STOP, &|_| ()).map(drop)
+    launch(&args, &STOP, &|_| ()).map(drop)
 }
 
 fn save_on_ctrl_c() {
@@ -53,8 +53,7 @@ fn save_on_ctrl_c() {
     }
 }
 
-/// Trains as `args` say. `defaults` are the settings that they leave alone.
-fn launch(args: &Args, defaults: Settings, stop: &Stop, listener: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
+fn launch(args: &Args, stop: &Stop, listener: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
     let launched = Instant::now();
     args.warn_of_cloud_flags();
     let (host, changes) = (Program { network: args.network.network(), listener }, args.changes()?);
@@ -63,7 +62,7 @@ fn launch(args: &Args, defaults: Settings, stop: &Stop, listener: &(dyn Fn(Event
         match (&args.resume, &args.config) {
             (Some(path), _) => Resume { path: path.clone(), changes }.run(context),
             (None, Some(file)) => train::start(context, Settings::load(file)?.with(&changes)?),
-            (None, None) => train::start(context, defaults.with(&changes)?),
+            (None, None) => train::start(context, Settings::default().with(&changes)?),
         }
     })
 }
