@@ -172,4 +172,20 @@ mod tests {
         assert_eq!(read(), unbroken);
         assert!(!folder.path().join("results.png").exists());
     }
+
+    /// Writing to a pipe waits for a reader, so a pipe in the place of a picture's draft holds the painter still.
+    #[cfg(unix)]
+    #[test]
+    fn epochs_go_on_while_a_picture_is_stuck() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        assert!(std::process::Command::new("mkfifo").arg(path("results.png.tmp")).status().unwrap().success());
+        let reporter = Reporter::start(Some(folder.path()), &About::default(), rows(1), true).unwrap();
+        for done in 2..=50 {
+            reporter.rows(&rows(done)).unwrap();
+        }
+        assert_eq!(fs::read_to_string(path("results.csv")).unwrap().lines().count(), 51);
+        assert!(!path("results.png").exists());
+        assert!(fs::read(path("results.png.tmp")).unwrap().starts_with(b"\x89PNG"));
+    }
 }
