@@ -72,7 +72,7 @@ def main() -> int:
         annotations = annotate(photos, args.coco128 / "labels/train2017")
         (folder / "val.json").write_text(json.dumps({"info": {}, **annotations}))
         (folder / "data.yaml").write_text("train: val.json\nval: val.json\n")
-        command = [args.binary, "val", "--weights", args.weights, "--imgsz", args.imgsz]
+        command = [args.binary.resolve(), "val", "--weights", args.weights, "--imgsz", args.imgsz]
         command += ["--data", folder / "data.yaml", "--project", folder]
         subprocess.run([*command, "--save-json", "--noplots"], check=True)
 

@@ -55,7 +55,7 @@ def main() -> int:
         broken = folder / "broken.mp4"
         broken.write_text("not a video")
 
-        command = [args.binary, "detect", "--weights", args.weights, "--imgsz", "192"]
+        command = [args.binary.resolve(), "detect", "--weights", args.weights, "--imgsz", "192"]
         command += ["--project", folder, "--json", "--vid-stride", "2"]
         command += ["--source", plain, broken, turned]
         found = json.loads(subprocess.check_output(command))

@@ -49,9 +49,7 @@ impl std::fmt::Display for Backend {
         match self {
             Self::Cpu(CpuBackend::NdArray) => f.write_str("CPU (ndarray), f32"),
             Self::Cpu(CpuBackend::Flex) => f.write_str("CPU (flex), f32"),
-            Self::Gpu(gpu, path) => {
-                write!(f, "{}, {}", gpu.description, if path.mixed { "mixed precision" } else { "f32" })
-            }
+            Self::Gpu(gpu, path) => write!(f, "{}, {path}", gpu.description),
         }
     }
 }

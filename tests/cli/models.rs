@@ -1,6 +1,7 @@
 //! `val` and `detect`, with the COCO-trained YOLOv5n.
 
 use serde_json::{Value, json};
+use yolotrain::{Detector, DetectorOptions, ErrorKind};
 
 use crate::harness::{Outcome, Scratch};
 use crate::support::shared;
@@ -107,6 +108,59 @@ fn val_refuses_weights_for_other_classes_unless_they_are_all_one() {
     let classes = &parse(&scratch.read("out/exp/metrics.json"))["classes"];
     assert_eq!((classes.as_array().unwrap().len(), &classes[0]["instances"]), (1, &json!(3)));
     assert!(classes[0]["map50"].as_f64().unwrap() > 0.5);
+}
+
+#[test]
+fn val_measures_the_split_and_the_detections_that_its_flags_name() {
+    let Some(scratch) = scene() else { return };
+    scratch.write("zebra.txt", "./images/000000000034.jpg\n");
+    scratch.write("splits.yaml", format!("train: images\nval: images\ntest: zebra.txt\nnames: {}\n", json!(names())));
+    let val = |flags: &str| {
+        run(&scratch, "val", &format!("--data splits.yaml --noplots --save-json --exist-ok {flags}")).succeeded();
+        parse(&scratch.read("out/exp/n_predictions.json")).as_array().unwrap().clone()
+    };
+    let all = val("--task test");
+    assert!(all.iter().all(|row| row["image_id"] == 34));
+    assert_eq!(val("--task test --max-det 2"), all[..2]);
+    assert!(val("--task test --iou-thres 0.1").len() < all.len());
+    assert_ne!(val("--task test --augment"), all);
+    for (flags, least) in [("--task train --conf-thres 0.1", 0.1), ("--task speed", 0.25)] {
+        let rows = val(flags);
+        assert!(rows.iter().all(|row| row["score"].as_f64().unwrap() >= least), "{flags}");
+        assert!(rows.iter().any(|row| row["image_id"] == 25), "{flags}");
+    }
+    run(&scratch, "val", "--data data.yaml --task test").failed(2, &["data.yaml", "test"]);
+}
+
+#[test]
+fn detect_draws_less_with_each_flag_that_hides_or_thins() {
+    let Some(scratch) = scene() else { return };
+    let photo = image::open(scratch.path("images/000000000025.jpg")).unwrap().into_rgb8();
+    photo.save(scratch.path("giraffe.bmp")).unwrap();
+    let painted = |flags: &str| {
+        run(&scratch, "detect", &format!("--source giraffe.bmp --exist-ok {flags}")).succeeded();
+        let drawn = image::open(scratch.path("out/exp/giraffe.bmp")).unwrap().into_rgb8();
+        drawn.pixels().zip(photo.pixels()).filter(|(after, before)| after != before).count()
+    };
+    let counts = ["", "--hide-conf", "--hide-labels", "--hide-labels --line-thickness 1", "--classes 79"].map(painted);
+    assert!(counts.is_sorted_by(|more, less| more > less) && counts[4] == 0, "{counts:?}");
+}
+
+#[test]
+fn the_librarys_detector_finds_what_detect_does() {
+    let Some(scratch) = scene() else { return };
+    let mut options = DetectorOptions::default();
+    (options.device, options.imgsz) = ("cpu".into(), 192);
+    let detector = Detector::load(scratch.path("n.pt"), &options).unwrap();
+    let file = scratch.path("images/000000000034.jpg");
+    let found = detector.detect_file(&file).unwrap();
+    assert_eq!((found[0].name.as_str(), detector.names().len()), ("zebra", 80));
+    let printed = parse(&run(&scratch, "detect", "--source images --json --nosave").succeeded().stdout);
+    assert_eq!(printed["images"][1]["detections"], parse(&serde_json::to_string(&found).unwrap()));
+
+    let photo = image::open(file).unwrap().into_rgb8();
+    assert_eq!(detector.detect_rgb(640, 425, &photo).unwrap(), found);
+    assert_eq!(detector.detect_rgb(640, 424, &photo).unwrap_err().kind(), ErrorKind::Input);
 }
 
 #[test]
