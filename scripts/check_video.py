@@ -54,16 +54,19 @@ def main() -> int:
         mark_as_turned(sideways, turned)
         broken = folder / "broken.mp4"
         broken.write_text("not a video")
+        sound = folder / "sound.mp4"
+        ffmpeg("-f", "lavfi", "-i", "sine=d=0.1", sound)
 
-        command = [args.binary.resolve(), "detect", "--weights", args.weights, "--imgsz", "192"]
+        command = [args.binary.resolve(), "detect", "--weights", args.weights, "--imgsz", "192", "--device", "cpu"]
         command += ["--project", folder, "--json", "--vid-stride", "2"]
-        command += ["--source", plain, broken, turned]
+        command += ["--source", plain, broken, turned, sound]
         found = json.loads(subprocess.check_output(command))
         frames = found["images"]
         checks = {
             "frames taken": ([frame["frame"] for frame in frames], [1, 3, 5] * 2),
             "class found": ({f["detections"][0]["name"] for f in frames}, {args.name}),
-            "broken file skipped": (["broken" in s for s in found["skipped"]], [True]),
+            "broken file skipped": (["broken" in s for s in found["skipped"]], [True, False]),
+            "sound alone explained": ("no video stream" in found["skipped"][-1], True),
             "odd-sized output": (
                 probe(folder / "exp" / f"{plain.stem}.mp4"),
                 (322, 214, "15000/1001", "3"),

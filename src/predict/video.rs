@@ -76,6 +76,9 @@ impl Process {
         // Without its messages, the exit status still says that it failed.
         let _ = self.messages.rewind().and_then(|()| self.messages.read_to_end(&mut bytes));
         let text = String::from_utf8_lossy(&bytes);
+        if text.contains("matches no streams") {
+            return Err("it has no video stream".into());
+        }
         Err(text.lines().rfind(|line| !line.trim().is_empty()).map_or(status.to_string(), str::to_owned))
     }
 }
