@@ -186,7 +186,7 @@ fn detect_finds_the_zebra_and_saves_all_that_is_asked() {
 fn detect_filters_by_class_confidence_overlap_and_count() {
     let Some(scratch) = scene() else { return };
     let detect = |flags: &str| {
-        let flags = format!("--source images/*25.jpg --json --nosave --conf-thres 0.002 {flags}");
+        let flags = format!("--source images/*25.jpg --json --nosave --conf-thres 0.0002 {flags}");
         parse(&run(&scratch, "detect", &flags).succeeded().stdout)["images"][0]["detections"]
             .as_array()
             .unwrap()
