@@ -75,6 +75,7 @@ impl Adapter {
             }
             _ => (self.adapter.clone(), self.request_device()?),
         };
+        let wgpu = (device.clone(), queue.clone());
         let setup = WgpuSetup { instance: self.instance.clone(), adapter, device, queue, backend: info.backend };
         let device = cubecl::wgpu::try_init_device(setup, RuntimeOptions::try_default()?)?;
         let client = cubecl::Device::from(device).client();
@@ -93,7 +94,7 @@ impl Adapter {
             matrix_units: matrices.any(|unit| (unit.a_type, unit.b_type, unit.cd_type) == (half, half, single)),
             ..Description::new(&info, self.api)
         };
-        Ok(Gpu { client, description, _keeper: None })
+        Ok(Gpu { client, wgpu, description, _keeper: None })
     }
 
     /// A device with the extensions that CubeCL's native compiler for the API needs, else one for WGSL.

@@ -39,6 +39,8 @@ pub enum Compute {
 #[derive(Clone)]
 pub struct Gpu {
     pub client: cubecl::client::Client,
+    /// What the client runs on.
+    pub wgpu: (wgpu::Device, wgpu::Queue),
     pub description: Description,
     _keeper: Option<Arc<kernel_cache::Keeper>>,
 }

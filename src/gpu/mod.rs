@@ -72,7 +72,7 @@ pub fn paths(gpu: &Gpu, amp: bool, matrix: bool) -> Vec<Path> {
 fn open(gpu: &Gpu, path: Path) -> Result<(Queue, Tiles)> {
     let format = Format::offered(&gpu.client).into_iter().find(|&format| Path::of(format) == path);
     let format = format.ok_or_else(|| Error::failed(format!("{} does not offer {path}", gpu.description)))?;
-    let queue = Queue::new(&gpu.client, format);
+    let queue = Queue::new(&gpu.client, &gpu.wgpu, format);
     let tiles = Tiles::by_rule(format, queue.shared_memory());
     let file = tiles.file(&gpu.description.fingerprint());
     Ok((queue, tiles.load(&file)))

@@ -7,6 +7,7 @@ use super::steps::Place;
 use crate::error::{Error, Result};
 use crate::kernels::norm::COEFFICIENTS;
 use crate::kernels::queue::{Launcher, Queue};
+use crate::kernels::staging::Staging;
 use crate::kernels::update::{copy_weights, patches};
 use crate::kernels::view::{At, Grid, View};
 use crate::types::batch::Images;
@@ -21,6 +22,7 @@ pub struct Network {
     coefficients: Handle,
     /// Empty until the first batch, and after a failed allocation.
     working: Vec<Option<Handle>>,
+    staging: Staging,
     /// Last, so that it is dropped after the buffers.
     pub queue: Releasing,
 }
@@ -55,6 +57,7 @@ impl Network {
             patches: (queue.upload(&patches)?, patches.len()),
             coefficients: queue.allocate(4 * layout.coefficients)?,
             working: Vec::new(),
+            staging: Staging::default(),
             queue: Releasing(queue.clone()),
             program,
         };
@@ -78,7 +81,8 @@ impl Network {
             return Err(Error::failed(format!("cannot run {batch} images of {width}x{height}; {cure}")));
         }
         self.reserve(grid, label_words, moving)?;
-        self.queue.write(self.buffer(IMAGES), pixels);
+        let buffer = self.buffer(IMAGES).clone();
+        self.staging.write(&self.queue, &buffer, pixels)?;
         Ok(grid)
     }
 

@@ -13,6 +13,7 @@ pub mod norm;
 pub mod queue;
 mod reduce;
 pub mod spatial;
+pub mod staging;
 pub mod tile;
 pub mod update;
 pub mod view;

@@ -17,6 +17,7 @@ use cubecl::features::TypeUsage;
 use cubecl::future::block_on;
 use cubecl::ir::{ElemType, FloatKind, UIntKind};
 use cubecl::server::{Handle, ServerError};
+use cubecl::wgpu::{AutoCompiler, WgpuServer};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -108,6 +109,7 @@ fn take_turn() -> MutexGuard<'static, ()> {
 #[derive(Clone)]
 pub struct Queue {
     client: Client,
+    wgpu: (wgpu::Device, wgpu::Queue),
     pub format: Format,
 }
 
@@ -153,11 +155,15 @@ pub struct Timing {
 pub struct Recording(Graph);
 
 impl Queue {
-    pub fn new(client: &Client, format: Format) -> Self {
+    pub fn new(client: &Client, wgpu: &(wgpu::Device, wgpu::Queue), format: Format) -> Self {
         let mut client = client.clone();
         // SAFETY: buffers of this queue are used on no other stream.
         unsafe { client.set_stream(*STREAM) };
-        Self { client, format }
+        Self { client, wgpu: wgpu.clone(), format }
+    }
+
+    pub(super) fn device(&self) -> &wgpu::Device {
+        &self.wgpu.0
     }
 
     /// Bytes of shared memory that a cube may use.
@@ -222,6 +228,19 @@ impl Queue {
         let bytes = Bytes::from_bytes_vec(bytemuck::cast_slice(values).to_vec());
         let _turn = take_turn();
         self.client.write(&prefix(buffer, bytes.len()), bytes);
+    }
+
+    /// Queues a copy from one of wgpu's own buffers.
+    pub(super) fn copy_in(&self, from: &wgpu::Buffer, to: &Handle, bytes: u64) -> Result<wgpu::SubmissionIndex> {
+        let _turn = take_turn();
+        guarded(|| {
+            let to = self.client.get_resource::<WgpuServer<AutoCompiler>>(to.clone())?;
+            // Launches that the client still holds must run first.
+            self.client.flush()?;
+            let mut encoder = self.device().create_command_encoder(&Default::default());
+            encoder.copy_buffer_to_buffer(from, 0, &to.resource().buffer, to.resource().offset, bytes);
+            Ok(self.wgpu.1.submit([encoder.finish()]))
+        })
     }
 
     /// Queues a read of the first `count` values, and returns without waiting for the device.
@@ -309,8 +328,9 @@ impl Queue {
 
     /// Times `work` by the wall clock. Short work is repeated, so that the wait for the device counts for little.
     pub fn time(&self, samples: usize, work: impl Fn(&Launcher)) -> Result<Timing> {
-        const SHORTEST: Duration = Duration::from_millis(3);
+        const SHORTEST: Duration = Duration::from_millis(5);
         const LONGEST: Duration = Duration::from_secs(1);
+        const MOST_LAUNCHES: usize = 512;
         let mut launches = 0;
         self.launch(|_| launches = self.count(&work));
         self.sync()?;
@@ -318,14 +338,19 @@ impl Queue {
             let start = Instant::now();
             self.replay(recording).and_then(|()| self.sync()).map(|()| start.elapsed())
         };
-        let once = replay(&self.record(&work)?)?;
-        let repeats = if once > SHORTEST { 1 } else { (2.0 * SHORTEST.div_duration_f64(once)).min(64.0) as usize };
-        let recording = self.record(|gpu| (0..repeats).for_each(|_| work(gpu)))?;
-        let samples = samples.min(LONGEST.div_duration_f64(once) as usize);
+        let mut repeats = 1;
+        let (recording, first) = loop {
+            let recording = self.record(|gpu| (0..repeats).for_each(|_| work(gpu)))?;
+            let time = replay(&recording)?;
+            if time > SHORTEST || 4 * repeats * launches.max(1) > MOST_LAUNCHES {
+                break (recording, time);
+            }
+            repeats *= 4;
+        };
+        let samples = samples.min(LONGEST.div_duration_f64(first) as usize);
         let mut times = (0..samples).map(|_| replay(&recording)).collect::<Result<Vec<_>>>()?;
         times.sort();
-        let seconds = times.get(samples / 2).unwrap_or(&once).as_secs_f64() / repeats as f64;
-        Ok(Timing { seconds, launches })
+        Ok(Timing { seconds: times.get(samples / 2).unwrap_or(&first).as_secs_f64() / repeats as f64, launches })
     }
 }
 

@@ -95,50 +95,61 @@ const fn tile(m: usize, n: usize, k: usize, sub_m: usize, sub_n: usize, stages: 
 }
 
 const MATRIX: &[Tile] = &[
-    tile(128, 32, 32, 32, 32, 2),
+    tile(64, 32, 32, 32, 32, 1),
     tile(128, 32, 32, 32, 32, 1),
+    tile(128, 32, 32, 16, 32, 1),
     tile(256, 32, 32, 64, 32, 1),
-    tile(128, 64, 32, 64, 32, 2),
-    tile(128, 64, 32, 32, 32, 2),
+    tile(256, 32, 32, 32, 32, 1),
+    tile(128, 64, 32, 64, 32, 1),
+    tile(128, 64, 32, 32, 32, 1),
+    tile(128, 64, 32, 32, 64, 1),
     tile(128, 64, 64, 64, 32, 1),
+    tile(64, 64, 32, 32, 32, 1),
     tile(64, 64, 32, 32, 32, 2),
-    tile(64, 64, 64, 32, 32, 2),
-    tile(64, 128, 32, 32, 64, 2),
+    tile(64, 64, 64, 32, 32, 1),
+    tile(64, 128, 32, 32, 64, 1),
+    tile(64, 128, 32, 32, 32, 1),
+    tile(64, 128, 64, 32, 64, 1),
     tile(128, 128, 32, 64, 64, 2),
     tile(128, 128, 32, 64, 32, 2),
     tile(128, 128, 64, 64, 32, 1),
 ];
 const MATRIX_WEIGHTS: &[Tile] = &[
-    tile(32, 32, 64, 16, 16, 2),
-    tile(64, 32, 64, 32, 16, 2),
+    tile(32, 32, 64, 16, 16, 1),
+    tile(64, 32, 64, 32, 16, 1),
+    tile(128, 32, 32, 32, 32, 1),
     tile(128, 32, 32, 32, 32, 2),
+    tile(64, 64, 32, 32, 32, 1),
     tile(64, 64, 32, 32, 32, 2),
-    tile(64, 64, 64, 32, 32, 2),
-    tile(128, 64, 32, 64, 32, 2),
-    tile(64, 128, 32, 32, 64, 2),
-    tile(128, 128, 32, 64, 64, 2),
+    tile(64, 64, 64, 32, 32, 1),
+    tile(128, 64, 32, 64, 32, 1),
+    tile(64, 128, 32, 32, 64, 1),
+    tile(128, 128, 32, 64, 64, 1),
+    tile(128, 128, 32, 64, 32, 1),
     tile(128, 128, 32, 64, 32, 2),
 ];
 const PLAIN: &[Tile] = &[
     tile(128, 32, 16, 8, 4, 2),
+    tile(128, 32, 16, 8, 4, 1),
+    tile(128, 32, 16, 4, 4, 1),
     tile(256, 32, 16, 8, 8, 1),
-    tile(64, 64, 16, 8, 4, 2),
+    tile(64, 64, 16, 8, 4, 1),
     tile(64, 64, 16, 4, 4, 2),
-    tile(128, 64, 16, 8, 8, 2),
+    tile(128, 64, 16, 8, 8, 1),
     tile(128, 64, 16, 8, 4, 2),
-    tile(64, 128, 16, 8, 8, 2),
-    tile(128, 128, 16, 8, 8, 2),
-    tile(128, 128, 8, 8, 8, 2),
+    tile(128, 64, 32, 8, 4, 1),
+    tile(64, 128, 16, 8, 8, 1),
+    tile(64, 128, 16, 4, 8, 2),
+    tile(128, 128, 16, 8, 8, 1),
 ];
 const PLAIN_WEIGHTS: &[Tile] = &[
     tile(32, 32, 32, 4, 4, 2),
+    tile(64, 32, 16, 8, 4, 1),
     tile(64, 32, 16, 8, 4, 2),
-    tile(128, 32, 16, 8, 4, 2),
+    tile(64, 64, 16, 8, 4, 1),
     tile(64, 64, 16, 8, 4, 2),
-    tile(64, 64, 16, 8, 8, 2),
-    tile(128, 64, 16, 8, 8, 2),
+    tile(64, 128, 16, 8, 8, 1),
     tile(64, 128, 16, 8, 8, 2),
-    tile(128, 128, 16, 8, 8, 2),
     tile(128, 128, 8, 8, 8, 2),
 ];
 
@@ -146,8 +157,8 @@ impl Tile {
     /// Every tile that a search may try for `pass`, given the bytes of shared memory.
     pub fn candidates(format: Format, pass: Pass, shared_memory: usize) -> Vec<Self> {
         let (tiles, cubes): (_, &[usize]) = match (format, pass) {
-            (Format::Matrix(_), Pass::WeightGradient) => (MATRIX_WEIGHTS, &[128, 256, 512, 1024]),
-            (_, Pass::WeightGradient) => (PLAIN_WEIGHTS, &[256, 512, 1024]),
+            (Format::Matrix(_), Pass::WeightGradient) => (MATRIX_WEIGHTS, &[128, 256, 512]),
+            (_, Pass::WeightGradient) => (PLAIN_WEIGHTS, &[256, 512]),
             (Format::Matrix(_), _) => (MATRIX, &[0]),
             _ => (PLAIN, &[0]),
         };
@@ -158,18 +169,21 @@ impl Tile {
     /// The tile to use without a search.
     pub fn by_rule(format: Format, product: Product, shared_memory: usize) -> Self {
         let (m, n) = product.sides();
-        let _ = shared_memory;
-        let matrix = matches!(format, Format::Matrix(_));
-        match (matrix, product.pass) {
-            (true, Pass::WeightGradient) if n <= 32 => Self { cubes: 512, ..tile(64, 32, 64, 32, 16, 2) },
-            (true, Pass::WeightGradient) if n <= 64 || m < 256 => Self { cubes: 512, ..tile(64, 64, 32, 32, 32, 2) },
-            (true, Pass::WeightGradient) => Self { cubes: 256, ..tile(128, 64, 32, 64, 32, 2) },
-            (false, Pass::WeightGradient) if n <= 32 => Self { cubes: 1024, ..tile(64, 32, 16, 8, 4, 2) },
-            (false, Pass::WeightGradient) => Self { cubes: 512, ..tile(64, 64, 16, 8, 4, 2) },
-            (true, _) if n <= 32 => tile(128, 32, 32, 32, 32, 2),
-            (true, _) => tile(128, 64, 32, 64, 32, 2),
-            (false, _) if n <= 32 => tile(128, 32, 16, 8, 4, 2),
-            (false, _) => tile(128, 64, 16, 8, 8, 2),
+        let large = |tile: Tile| Blocking::new(tile, format, product.pass).shared * 16 <= shared_memory;
+        let split = |cubes, tile| Self { cubes, ..tile };
+        let wide = tile(128, 128, 32, 64, 32, 2);
+        match (matches!(format, Format::Matrix(_)), product.pass == Pass::WeightGradient) {
+            (true, true) if n <= 32 => split(256, tile(128, 32, 32, 32, 32, 2)),
+            (true, true) if n > 64 && m > 512 && large(wide) => split(128, wide),
+            (true, true) => split(256, tile(64, 64, 32, 32, 32, 2)),
+            (true, false) if n <= 32 => tile(128, 32, 32, 32, 32, 1),
+            (true, false) if n > 64 && large(wide) => wide,
+            (true, false) => tile(64, 64, 32, 32, 32, 2),
+            (false, true) if n <= 32 => split(512, tile(64, 32, 16, 8, 4, 2)),
+            (false, true) if n <= 64 => split(512, tile(64, 64, 16, 8, 4, 2)),
+            (false, true) => split(256, tile(64, 128, 16, 8, 8, 2)),
+            (false, false) if n <= 32 => tile(128, 32, 16, 8, 4, 2),
+            (false, false) => tile(128, 64, 16, 8, 4, 2),
         }
     }
 

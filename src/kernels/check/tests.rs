@@ -5,7 +5,7 @@ use crate::kernels::tile::{Filter, Pass, Product, Tile};
 
 fn queues() -> Vec<Queue> {
     let Some(gpu) = crate::device::test_gpu() else { return Vec::new() };
-    Format::offered(&gpu.client).into_iter().map(|format| Queue::new(&gpu.client, format)).collect()
+    Format::offered(&gpu.client).into_iter().map(|format| Queue::new(&gpu.client, &gpu.wgpu, format)).collect()
 }
 
 fn filter([inputs, outputs, kernel, stride, pad]: [usize; 5]) -> Filter {
