@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::profile::Profiler;
+use super::tuning::{Shape, Tiles};
 use crate::error::{ErrorKind, Result};
 use crate::kernels::check::ConvCase;
 use crate::kernels::tile::{Product, Tile};
@@ -19,12 +20,20 @@ impl Profiler {
     pub fn tune(&mut self, progress: &dyn Fn(usize, usize)) -> Result<(PathBuf, Vec<Search>)> {
         let (shapes, mut cases, mut searches) = (self.shapes(), BTreeMap::new(), Vec::new());
         let mut chosen = self.execution().network.program.tiles.clone();
+        // A GPU lowers its clock while it waits for a compiler, so compile everything first and then warm it up.
+        for (&shape, steps) in &shapes {
+            for tile in chosen.candidates(shape.pass) {
+                self.try_tile(&chosen, shape, tile)?;
+                let execution = self.execution();
+                execution.network.queue.launch(|gpu| execution.launch(gpu, steps[0]));
+            }
+        }
+        self.trainer.retile(chosen.clone(), self.images)?;
+        self.step()?;
         for (&shape, steps) in &shapes {
             let mut trials = Vec::new();
             for tile in chosen.candidates(shape.pass) {
-                let mut tiles = chosen.clone();
-                tiles.saved.insert(shape, tile);
-                self.trainer.retile(tiles, self.images)?;
+                self.try_tile(&chosen, shape, tile)?;
                 let execution = self.execution();
                 match execution.network.queue.time(3, |gpu| execution.launch(gpu, steps[0])) {
                     Ok(timing) => trials.push((tile, timing.seconds)),
@@ -54,5 +63,11 @@ impl Profiler {
         let file = chosen.file(&self.fingerprint);
         chosen.save(&file)?;
         Ok((file, searches))
+    }
+
+    fn try_tile(&mut self, others: &Tiles, shape: Shape, tile: Tile) -> Result<()> {
+        let mut tiles = others.clone();
+        tiles.saved.insert(shape, tile);
+        self.trainer.retile(tiles, self.images)
     }
 }

@@ -216,6 +216,7 @@ fn multiply_rows<S: Numeric>(
 ) {
     let (down, across) = owner(b);
     let columns = comptime!(b.sub_n / 4);
+    #[unroll]
     for step in 0..comptime!(b.k / 4) {
         let left = stage + down * b.left.pitch + step;
         let right = stage + b.right.start + across + step * comptime!(4 * b.right.pitch);
@@ -251,6 +252,7 @@ fn multiply_columns<S: Numeric>(
 ) {
     let (down, across) = owner(b);
     let columns = comptime!(b.sub_n / 4);
+    #[unroll]
     for step in 0..b.k {
         let left = stage + down + step * b.left.pitch;
         let right = stage + b.right.start + across + step * b.right.pitch;

@@ -48,10 +48,17 @@ impl Staging {
         }
         let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
         let scope = queue.device().push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let buffer = queue.device().create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: true });
+        let buffer = queue.device().create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: true,
+        });
         match cubecl::future::block_on(scope.pop()) {
             None => Ok(buffer),
-            Some(_) => Err(Error::new(ErrorKind::OutOfMemory, format!("no room to upload {} MiB of images", size >> 20))),
+            Some(_) => {
+                Err(Error::new(ErrorKind::OutOfMemory, format!("no room to upload {} MiB of images", size >> 20)))
+            }
         }
     }
 }

@@ -94,97 +94,78 @@ const fn tile(m: usize, n: usize, k: usize, sub_m: usize, sub_n: usize, stages: 
     Tile { m, n, k, sub_m, sub_n, stages, cubes: 0 }
 }
 
+// One stage mostly wins: less shared memory lets more cubes run at once, which hides more than a second stage does.
 const MATRIX: &[Tile] = &[
     tile(64, 32, 32, 32, 32, 1),
     tile(128, 32, 32, 32, 32, 1),
-    tile(128, 32, 32, 16, 32, 1),
-    tile(256, 32, 32, 64, 32, 1),
     tile(256, 32, 32, 32, 32, 1),
-    tile(128, 64, 32, 64, 32, 1),
-    tile(128, 64, 32, 32, 32, 1),
-    tile(128, 64, 32, 32, 64, 1),
-    tile(128, 64, 64, 64, 32, 1),
     tile(64, 64, 32, 32, 32, 1),
-    tile(64, 64, 32, 32, 32, 2),
-    tile(64, 64, 64, 32, 32, 1),
-    tile(64, 128, 32, 32, 64, 1),
+    tile(128, 64, 32, 64, 32, 1),
     tile(64, 128, 32, 32, 32, 1),
-    tile(64, 128, 64, 32, 64, 1),
-    tile(128, 128, 32, 64, 64, 2),
     tile(128, 128, 32, 64, 32, 2),
     tile(128, 128, 64, 64, 32, 1),
 ];
 const MATRIX_WEIGHTS: &[Tile] = &[
     tile(32, 32, 64, 16, 16, 1),
-    tile(64, 32, 64, 32, 16, 1),
     tile(128, 32, 32, 32, 32, 1),
-    tile(128, 32, 32, 32, 32, 2),
     tile(64, 64, 32, 32, 32, 1),
-    tile(64, 64, 32, 32, 32, 2),
     tile(64, 64, 64, 32, 32, 1),
-    tile(128, 64, 32, 64, 32, 1),
-    tile(64, 128, 32, 32, 64, 1),
     tile(128, 128, 32, 64, 64, 1),
-    tile(128, 128, 32, 64, 32, 1),
     tile(128, 128, 32, 64, 32, 2),
 ];
 const PLAIN: &[Tile] = &[
-    tile(128, 32, 16, 8, 4, 2),
     tile(128, 32, 16, 8, 4, 1),
-    tile(128, 32, 16, 4, 4, 1),
-    tile(256, 32, 16, 8, 8, 1),
     tile(64, 64, 16, 8, 4, 1),
     tile(64, 64, 16, 4, 4, 2),
-    tile(128, 64, 16, 8, 8, 1),
     tile(128, 64, 16, 8, 4, 2),
     tile(128, 64, 32, 8, 4, 1),
     tile(64, 128, 16, 8, 8, 1),
-    tile(64, 128, 16, 4, 8, 2),
-    tile(128, 128, 16, 8, 8, 1),
 ];
 const PLAIN_WEIGHTS: &[Tile] = &[
     tile(32, 32, 32, 4, 4, 2),
     tile(64, 32, 16, 8, 4, 1),
-    tile(64, 32, 16, 8, 4, 2),
     tile(64, 64, 16, 8, 4, 1),
     tile(64, 64, 16, 8, 4, 2),
-    tile(64, 128, 16, 8, 8, 1),
     tile(64, 128, 16, 8, 8, 2),
-    tile(128, 128, 8, 8, 8, 2),
 ];
 
 impl Tile {
     /// Every tile that a search may try for `pass`, given the bytes of shared memory.
     pub fn candidates(format: Format, pass: Pass, shared_memory: usize) -> Vec<Self> {
         let (tiles, cubes): (_, &[usize]) = match (format, pass) {
-            (Format::Matrix(_), Pass::WeightGradient) => (MATRIX_WEIGHTS, &[128, 256, 512]),
-            (_, Pass::WeightGradient) => (PLAIN_WEIGHTS, &[256, 512]),
+            (Format::Matrix(_), Pass::WeightGradient) => (MATRIX_WEIGHTS, &[64, 128, 256, 512]),
+            (_, Pass::WeightGradient) => (PLAIN_WEIGHTS, &[64, 256, 512]),
             (Format::Matrix(_), _) => (MATRIX, &[0]),
             _ => (PLAIN, &[0]),
         };
-        let fitting = tiles.iter().filter(|tile| Blocking::new(**tile, format, pass).shared * 16 <= shared_memory);
+        let fitting = tiles.iter().filter(|tile| tile.fits(format, pass, shared_memory));
         fitting.flat_map(|&tile| cubes.iter().map(move |&cubes| Self { cubes, ..tile })).collect()
     }
 
-    /// The tile to use without a search.
+    /// The tile to use without a search: for each kind of shape, the best overall in a search on an NVIDIA H200.
     pub fn by_rule(format: Format, product: Product, shared_memory: usize) -> Self {
         let (m, n) = product.sides();
-        let large = |tile: Tile| Blocking::new(tile, format, product.pass).shared * 16 <= shared_memory;
+        // A tile 128 wide pays only if little of it hangs over the edge.
+        let wide = 4 * n >= 3 * n.next_multiple_of(128);
+        let largest = tile(128, 128, 64, 64, 32, 1);
         let split = |cubes, tile| Self { cubes, ..tile };
-        let wide = tile(128, 128, 32, 64, 32, 2);
         match (matches!(format, Format::Matrix(_)), product.pass == Pass::WeightGradient) {
-            (true, true) if n <= 32 => split(256, tile(128, 32, 32, 32, 32, 2)),
-            (true, true) if n > 64 && m > 512 && large(wide) => split(128, wide),
-            (true, true) => split(256, tile(64, 64, 32, 32, 32, 2)),
+            (true, true) if n <= 32 => split(512, tile(128, 32, 32, 32, 32, 1)),
+            (true, true) if wide && m > 512 => split(256, tile(128, 128, 32, 64, 64, 1)),
+            (true, true) => split(256, tile(64, 64, 64, 32, 32, 1)),
             (true, false) if n <= 32 => tile(128, 32, 32, 32, 32, 1),
-            (true, false) if n > 64 && large(wide) => wide,
-            (true, false) => tile(64, 64, 32, 32, 32, 2),
-            (false, true) if n <= 32 => split(512, tile(64, 32, 16, 8, 4, 2)),
-            (false, true) if n <= 64 => split(512, tile(64, 64, 16, 8, 4, 2)),
-            (false, true) => split(256, tile(64, 128, 16, 8, 8, 2)),
-            (false, false) if n <= 32 => tile(128, 32, 16, 8, 4, 2),
-            (false, false) => tile(128, 64, 16, 8, 4, 2),
+            (true, false) if wide && largest.fits(format, product.pass, shared_memory) => largest,
+            (true, false) => tile(64, 64, 32, 32, 32, 1),
+            (false, true) if n <= 32 => split(512, tile(64, 32, 16, 8, 4, 1)),
+            (false, true) if wide => split(if m > 512 { 512 } else { 256 }, tile(64, 128, 16, 8, 8, 2)),
+            (false, true) => split(512, tile(64, 64, 16, 8, 4, 1)),
+            (false, false) if n <= 32 => tile(128, 32, 16, 8, 4, 1),
+            (false, false) => tile(64, 64, 16, 8, 4, 1),
         }
+    }
+
+    fn fits(self, format: Format, pass: Pass, shared_memory: usize) -> bool {
+        16 * Blocking::new(self, format, pass).shared <= shared_memory
     }
 
     /// Parts of the weight gradient's sum over pixels, and pixels in each.

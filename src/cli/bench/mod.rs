@@ -23,7 +23,7 @@ pub struct Args {
     /// The side of an image, in pixels
     #[arg(long, aliases = ["img", "img-size"], default_value_t = 640, value_parser = clap::value_parser!(u16).range(64..=8192))]
     imgsz: u16,
-    /// The dataset that the loader is timed on
+    /// The dataset that the loader is timed on. The default has small pictures, which load faster than photos
     #[arg(long, default_value = crate::data::DEMO)]
     data: PathBuf,
     #[command(flatten)]
@@ -77,6 +77,7 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     if args.wants(Part::Loader) {
+        report.data = Some(args.data.display().to_string());
         report.loader = Some(host::loader(&args.data, &graph, report.batch_size, side)?);
     }
     if args.wants(Part::Cpu) {

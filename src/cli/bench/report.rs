@@ -20,6 +20,7 @@ pub struct Report {
     pub phases: Vec<Line>,
     pub layers: Vec<LayerLine>,
     pub tuning: Vec<TunedLine>,
+    pub data: Option<String>,
     pub loader: Option<Rate>,
     pub cpu_inference: Option<Rate>,
 }
@@ -164,7 +165,8 @@ impl fmt::Display for Report {
             writeln!(f, "{line}\n\nWith uploads and updates: {images_per_second:.1} images/s")?;
             writeln!(f, "GPU memory: {:.2} GiB", *memory_bytes as f64 / f64::from(1 << 30))?;
         }
-        for (title, rate) in [("Loader", &self.loader), ("CPU inference", &self.cpu_inference)] {
+        let loader = format!("Loader on {}", self.data.as_deref().unwrap_or_default());
+        for (title, rate) in [(&*loader, &self.loader), ("CPU inference", &self.cpu_inference)] {
             if let Some(Rate { images_per_second, threads, check }) = rate {
                 let check = check.map(|check| format!("  {check}")).unwrap_or_default();
                 writeln!(f, "{title}: {images_per_second:.1} images/s on {threads} threads{check}")?;
