@@ -75,7 +75,7 @@ impl Adapter {
             }
             _ => (self.adapter.clone(), self.request_device()?),
         };
-        let wgpu = (device.clone(), queue.clone());
+        let wgpu = (device.clone(), queue.clone()).into();
         let setup = WgpuSetup { instance: self.instance.clone(), adapter, device, queue, backend: info.backend };
         let device = cubecl::wgpu::try_init_device(setup, RuntimeOptions::try_default()?)?;
         let client = cubecl::Device::from(device).client();

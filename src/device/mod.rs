@@ -40,7 +40,7 @@ pub enum Compute {
 pub struct Gpu {
     pub client: cubecl::client::Client,
     /// What the client runs on.
-    pub wgpu: (wgpu::Device, wgpu::Queue),
+    pub wgpu: Arc<(wgpu::Device, wgpu::Queue)>,
     pub description: Description,
     _keeper: Option<Arc<kernel_cache::Keeper>>,
 }

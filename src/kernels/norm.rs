@@ -328,7 +328,7 @@ fn gradient_sums_kernel<F: Float>(
     let mut rows = share.step;
     while rows > 1 {
         sync_cube();
-        let kept = (rows + 1) / 2;
+        let kept = rows - rows / 2;
         if unit < (rows - kept) * width {
             let other = shared[unit + kept * width];
             shared[unit] += other;

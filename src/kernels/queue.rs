@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::future::Future;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
@@ -315,8 +315,10 @@ impl Queue {
         guarded(|| {
             self.client.graph_prepare()?;
             self.client.start_capture()?;
-            self.count(work);
-            self.client.stop_capture().map(Recording)
+            // A capture left open would refuse all later work, on the other paths too.
+            let launched = catch_unwind(AssertUnwindSafe(|| self.count(work)));
+            let graph = self.client.stop_capture();
+            launched.map_or_else(|panic| resume_unwind(panic), |_| graph.map(Recording))
         })
     }
 
