@@ -10,7 +10,7 @@ tools="${YOLOTRAIN_CI_TOOLS:-$HOME/.cache/yolotrain-tools}"
 # A standard library works only with the compiler of its own version.
 version="$(rustc --version | cut -d' ' -f2)"
 # Unoptimised, which builds fastest.
-profile=(--release --config profile.release.opt-level=0
+profile=(--keep-going --release --config profile.release.opt-level=0
     --config profile.release.package.naga.opt-level=0 --config profile.release.package.ureq.opt-level=0)
 unset RUSTFLAGS
 
@@ -31,11 +31,20 @@ conda_package() {
     touch "$2/.installed"
 }
 
+# on_path NAME PROGRAM: a dependency's build script calls its resource compiler by the name it has on Windows.
+on_path() {
+    mkdir -p "$tools/windows-bin"
+    printf '#!/bin/sh\nexec %s "$@"\n' "$2" >"$tools/windows-bin/$1"
+    chmod +x "$tools/windows-bin/$1"
+    export PATH="$tools/windows-bin:$PATH"
+}
+
 type_check() {
     local target=x86_64-pc-windows-msvc sysroot="$tools/windows-std-$version"
     conda_package "rust-std-$target" "$sysroot"
     # Some dependencies compile C even for a type check. Nothing links it, so MinGW can stand in for MSVC.
     need llvm-ar llvm
+    on_path rc.exe true
     export CC_x86_64_pc_windows_msvc=x86_64-w64-mingw32-gcc AR_x86_64_pc_windows_msvc=llvm-ar
     CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS="--sysroot $sysroot" \
         cargo check --locked "${profile[@]}" --target "$target" --all-targets
@@ -62,6 +71,7 @@ mingw_std() {
 under_wine() {
     local target=x86_64-pc-windows-gnu sysroot="$tools/mingw-std-$version"
     need wine wine wine64
+    on_path windres x86_64-w64-mingw32-windres
     mingw_std "$target" "$sysroot"
     CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $sysroot" \
         cargo build --locked "${profile[@]}" --target "$target"
