@@ -11,7 +11,7 @@ use crate::types::weights::Weights;
 #[derive(Clone)]
 pub enum Backend {
     Cpu(CpuBackend),
-    Gpu(Gpu, gpu::Path),
+    Gpu(Box<Gpu>, gpu::Path),
 }
 
 impl Backend {
@@ -24,7 +24,7 @@ impl Backend {
                 Compute::Cpu => Self::Cpu(CpuBackend::NdArray),
                 Compute::Gpu(gpu) => {
                     let best = gpu::paths(&gpu, half, matrix)[0];
-                    Self::Gpu(gpu, best)
+                    Self::Gpu(gpu.into(), best)
                 }
             },
         };

@@ -150,7 +150,7 @@ impl Backend for OnGpu {
     fn model(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
         match self.validator.get() {
             Some(&validator) => predict::Backend::Cpu(validator).load(graph, weights),
-            None => predict::Backend::Gpu(self.gpu.clone(), self.path()).load(graph, weights),
+            None => predict::Backend::Gpu(self.gpu.clone().into(), self.path()).load(graph, weights),
         }
     }
 
