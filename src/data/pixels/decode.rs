@@ -14,7 +14,7 @@ use zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::probe::fingerprint;
-use super::{Bitmap, Filter, Resizer};
+use super::{Bitmap, Filter, Resizer, palette};
 use crate::geometry::Size;
 
 const MAX_PIXELS: usize = 250_000_000;
@@ -87,16 +87,27 @@ pub fn open_jpeg<R: ZByteReaderTrait>(reader: R) -> Result<(JpegDecoder<R>, Size
     Ok((decoder, within_limit(Size::new(width, height))?, orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
-/// Transparency is dropped, as OpenCV drops it.
+/// Decodes any supported kind, and hands `finish` the image as it is stored. Transparency is dropped, as in OpenCV.
+fn decode_any<T>(file: &mut [u8], finish: impl FnOnce(RgbImage, Size, Orientation) -> T) -> Result<T, Fault> {
+    let palette = palette::take(file);
+    let (decoder, stored, orientation) = open(Cursor::new(&*file))?;
+    let _turn = (stored.area() > HUGE_PIXELS).then(|| HUGE_TURN.lock());
+    let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| cause.to_string())?.into_rgb8();
+    if let Some(palette) = palette {
+        image.pixels_mut().for_each(|pixel| pixel.0 = palette[usize::from(pixel[0])]);
+    }
+    Ok(finish(image, stored, orientation))
+}
+
 pub fn upright(path: &Path) -> Result<RgbImage, Fault> {
     let mut bytes = Vec::new();
     read_file(path, &mut bytes)?;
     guarded(|| {
-        let (decoder, size, orientation) = open(Cursor::new(&bytes[..]))?;
-        let _turn = (size.area() > HUGE_PIXELS).then(|| HUGE_TURN.lock());
-        let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| cause.to_string())?;
-        image.apply_orientation(orientation);
-        Ok(image.into_rgb8())
+        decode_any(&mut bytes, |image, _, orientation| {
+            let mut image = DynamicImage::from(image);
+            image.apply_orientation(orientation);
+            image.into_rgb8()
+        })
     })
 }
 
@@ -120,24 +131,22 @@ impl Decoder {
         out: &mut Bitmap,
     ) -> Result<u64, Fault> {
         read_file(path, &mut self.file)?;
+        let fingerprint = fingerprint(&self.file, self.file.len() as u64);
         let result = guarded(|| {
             let bytes = &self.file[..];
             if bytes.starts_with(&[0xff, 0xd8]) && self.load_jpeg(size, filter, rows, out).is_some() {
                 return Ok(());
             }
-            let (decoder, stored, orientation) = open(Cursor::new(&self.file[..]))?;
-            let _turn = (stored.area() > HUGE_PIXELS).then(|| HUGE_TURN.lock());
-            let image = DynamicImage::from_decoder(decoder).map_err(|cause| cause.to_string())?.into_rgb8();
-            self.whole.fill_from_rgb(&image, stored);
-            self.resizer.resize(&self.whole, turned(size, orientation), filter, out);
-            turn(out, orientation);
-            Ok(())
+            decode_any(&mut self.file, |image, stored, orientation| {
+                self.whole.fill_from_rgb(&image, stored);
+                self.resizer.resize(&self.whole, turned(size, orientation), filter, out);
+                turn(out, orientation);
+            })
         });
-        let result = result.map(|()| fingerprint(&self.file, self.file.len() as u64));
         if self.whole.bytes.len().max(self.file.len()) > HUGE_PIXELS * 4 {
             *self = Self::default();
         }
-        result
+        result.map(|()| fingerprint)
     }
 
     /// `None` leaves the file to the general decoder, which copes with more and words the fault.

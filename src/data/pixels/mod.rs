@@ -1,6 +1,7 @@
 //! Image files and their pixels: checking, decoding and resizing. Training, validation and detection share all three.
 
 mod decode;
+mod palette;
 mod probe;
 mod resize;
 

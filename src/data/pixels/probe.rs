@@ -1,4 +1,4 @@
-//! What a scan learns of an image from its two ends. Only a file that looks cut off is decoded.
+//! What a scan learns of an image from its two ends. Only TIFF, and a file that looks cut off, is decoded.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -53,7 +53,7 @@ impl Ends {
         Ok(Self { length, head, tail })
     }
 
-    /// Whether the file ends where its format says. TIFF does not say.
+    /// Whether the file ends where its format says, if it does say.
     fn look_whole(&self) -> bool {
         let has =
             |stated: [u8; 4], extra: u64| (64..=self.length).contains(&(u64::from(u32::from_le_bytes(stated)) + extra));
@@ -62,7 +62,7 @@ impl Ends {
             [0x89, b'P', ..] => self.tail.windows(4).any(|chunk| chunk == b"IEND"),
             [b'B', b'M', a, b, c, d, ..] => has([a, b, c, d], 0),
             [b'R', b'I', b'F', b'F', a, b, c, d] => has([a, b, c, d], 8),
-            _ => false,
+            _ => true,
         }
     }
 }
@@ -78,6 +78,10 @@ pub fn probe(path: &Path) -> Result<Probe, Fault> {
     let (is_jpeg, mut reader) = (ends.head.starts_with(&[0xff, 0xd8]), BufReader::new(file));
     let size = guarded(|| match is_jpeg {
         true => open_jpeg(&mut reader).map(|(_, size, orientation)| turned(size, orientation)),
+        // A TIFF file cannot be told whole by its ends.
+        false if matches!(ends.head[..], [b'I', b'I', ..] | [b'M', b'M', ..]) => {
+            upright(path).map(|image| Size::new(image.width() as usize, image.height() as usize))
+        }
         false => open(&mut reader).map(|(_, size, orientation)| turned(size, orientation)),
     })?;
     if size.width.min(size.height) < MIN_SIDE {

@@ -68,7 +68,7 @@ fn every_kind_of_image_loads_alike_whatever_its_name() {
         assert_shows(saved(&encoded(image, format)).path(), size, [RED, BLUE, BLUE, BLUE]);
     }
     let fixtures = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/images");
-    for name in ["palette.png", "cmyk.jpg", "cmyk.tif", "progressive.jpg", "rgb.jpg"] {
+    for name in ["palette.png", "palette.tif", "cmyk.jpg", "cmyk.tif", "progressive.jpg", "rgb.jpg"] {
         assert_shows(&fixtures.join(name), size, [RED, BLUE, BLUE, BLUE]);
     }
     let grey = image.to_luma8();
