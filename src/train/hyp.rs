@@ -113,6 +113,14 @@ fn check(name: &str, value: f64) -> Result<(), String> {
     }
 }
 
+/// `origin`, with the line on which the YAML `text` sets `key`.
+pub fn place_of(key: &str, text: &str, origin: &str) -> String {
+    match text.lines().position(|line| line.split(':').next().is_some_and(|found| found.trim() == key)) {
+        Some(index) => format!("{origin}:{}", index + 1),
+        None => origin.to_owned(),
+    }
+}
+
 impl Hyp {
     /// Reads what `--hyp` names: a file, else a built-in one such as `med` or `data/hyps/hyp.scratch-med.yaml`.
     pub fn load(argument: &Path) -> Result<Self> {
@@ -129,13 +137,14 @@ impl Hyp {
     }
 
     fn parse(text: &str, origin: &str) -> Result<Self> {
-        let changes = parse_yaml_as::<Option<BTreeMap<String, f64>>>(text, origin)?.unwrap_or_default();
-        for (name, &value) in &changes {
-            check(name, value).map_err(|what| {
-                let sets_it = |line: &str| line.split(':').next().is_some_and(|key| key.trim() == name);
-                let line = text.lines().position(sets_it).map_or(String::new(), |index| format!(":{}", index + 1));
-                Error::input(format!("{origin}{line}: {what}"))
-            })?;
+        // As text, since PyYAML puts quotes around a number such as 1e-3.
+        let entries = parse_yaml_as::<Option<BTreeMap<String, String>>>(text, origin)?.unwrap_or_default();
+        let mut changes = BTreeMap::new();
+        for (name, written) in entries {
+            let number = written.trim().parse().map_err(|_| format!("{name} is `{written}`; use a number such as 0.5"));
+            let value = number.and_then(|value| check(&name, value).map(|()| value));
+            let value = value.map_err(|what| Error::input(format!("{}: {what}", place_of(&name, text, origin))))?;
+            changes.insert(name, value);
         }
         Self::try_from(changes).map_err(Error::input)
     }
@@ -161,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_file_gives_only_what_it_changes() {
-        let changed = Hyp::parse("lr0: 1e-3\nbox: 1 # heavy\n", "h.yaml").unwrap();
+        let changed = Hyp::parse("lr0: '1e-3'\nbox: 1 # heavy\n", "h.yaml").unwrap();
         assert_eq!(changed, Hyp { lr0: 0.001, box_gain: 1.0, ..Hyp::default() });
         assert_eq!(Hyp::parse("# nothing yet\n", "h.yaml").unwrap(), Hyp::default());
         assert_eq!(Hyp::parse(&serde_yaml::to_string(&changed).unwrap(), "h.yaml").unwrap(), changed);
@@ -169,8 +178,7 @@ mod tests {
 
     #[test]
     fn a_wrong_entry_is_named_with_its_line() {
-        for (entry, cure) in
-            [("lr: 0.1", "lr0"), ("mosaic: 2", "0 to 1"), ("lrf: fast", "correct"), ("box: .nan", "up")]
+        for (entry, cure) in [("lr: 0.1", "lr0"), ("mosaic: 2", "0 to 1"), ("lrf: 0,1", "a number"), ("box: nan", "up")]
         {
             let error = Hyp::parse(&format!("lr0: 0.01\n{entry}\n"), "h.yaml").unwrap_err().to_string();
             assert!(error.starts_with("h.yaml:2: ") && error.contains(cure), "{error}");

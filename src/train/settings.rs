@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_yaml::{Mapping, Value};
 
-use super::hyp::Hyp;
+use super::hyp::{Hyp, place_of};
 use crate::data::Cache;
 use crate::device::Api;
 use crate::error::{Error, Result};
@@ -150,10 +150,9 @@ impl Settings {
                 ("device" | "name", Value::Number(number)) => value = number.to_string().into(),
                 _ => {}
             }
-            settings = settings.with(&Mapping::from_iter([(key, value)])).map_err(|error| {
-                let line = text.lines().position(|line| line.split(':').next() == Some(&name));
-                Error::input(format!("{origin}{}: {error}", line.map_or(String::new(), |at| format!(":{}", at + 1))))
-            })?;
+            let changed = settings.with(&Mapping::from_iter([(key, value)]));
+            settings =
+                changed.map_err(|error| Error::input(format!("{}: {error}", place_of(&name, &text, &origin))))?;
         }
         Ok(settings)
     }
