@@ -20,7 +20,7 @@ fn listing(scratch: &Scratch) -> Value {
 }
 
 /// The first adapter that `wanted` accepts. Skips the test if there is none.
-fn adapter(scratch: &Scratch, what: &str, wanted: impl Fn(&Value) -> bool) -> Option<Value> {
+pub fn adapter(scratch: &Scratch, what: &str, wanted: impl Fn(&Value) -> bool) -> Option<Value> {
     let listing = listing(scratch);
     let found = listing["devices"].as_array().unwrap().iter().find(|it| it["error"].is_null() && wanted(it));
     if found.is_none() {

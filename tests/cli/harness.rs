@@ -60,6 +60,16 @@ impl Scratch {
         text.lines().skip(1).map(|line| line.split(',').map(|cell| cell.trim().parse().unwrap()).collect()).collect()
     }
 
+    /// The largest relative difference between the losses of two runs in `runs/train`, which both have `epochs`.
+    #[track_caller]
+    pub fn loss_difference(&self, one: &str, other: &str, epochs: usize) -> f64 {
+        let [one, other] = [one, other].map(|run| self.table(&format!("runs/train/{run}/results.csv")));
+        assert_eq!((one.len(), other.len()), (epochs, epochs));
+        let losses =
+            one.iter().zip(&other).flat_map(|(a, b)| [1, 2, 3, 8, 9, 10].map(|at| (a[at] / b[at] - 1.0).abs()));
+        losses.fold(0.0, f64::max)
+    }
+
     /// The binary, set to run here and never to reach the network.
     pub fn command(&self, args: &[&str]) -> Command {
         self.command_under(&[], args)

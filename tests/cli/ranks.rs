@@ -35,15 +35,9 @@ fn two_ranks_with_sync_bn_follow_one_rank() {
     assert_eq!(synced.stderr.matches("2 ranks on CPU").count(), 1, "{}", synced.stderr);
     Outcome::of(&mut on_this_machine(scratch.command(&[&flags[..], &["--device", "cpu,cpu"]].concat()))).succeeded();
 
-    let largest_difference = |run: &str| {
-        let (one, two) = (scratch.table(RESULTS), scratch.table(&format!("runs/train/{run}/results.csv")));
-        assert_eq!((one.len(), two.len()), (4, 4));
-        let losses = one.iter().zip(&two).flat_map(|(a, b)| [1, 2, 3, 8, 9, 10].map(|at| (a[at] / b[at] - 1.0).abs()));
-        losses.fold(0.0, f64::max)
-    };
+    let [synced, apart] = ["exp2", "exp3"].map(|run| scratch.loss_difference("exp", run, 4));
     // The table has five significant digits.
-    assert!(largest_difference("exp2") < 2e-4, "{}", largest_difference("exp2"));
-    assert!(largest_difference("exp3") > 2e-3, "{}", largest_difference("exp3"));
+    assert!(synced < 2e-4 && apart > 2e-3, "{synced} {apart}");
     assert_eq!(scratch.path("runs/train").read_dir().unwrap().count(), 3);
 }
 

@@ -1,5 +1,6 @@
 //! Training from the command line: the run folder, bad input, resuming, searching and the library's callback.
 
+use crate::devices::adapter;
 use crate::harness::{Outcome, Scratch, train};
 use crate::support::shared;
 
@@ -31,6 +32,21 @@ fn pretrained_weights_are_transferred_to_other_classes() {
     let stderr = scratch.run(&train(&flags)).succeeded().stderr;
     assert!(stderr.contains("Transferred 343/349 items") && stderr.contains("within the warm-up"), "{stderr}");
     assert!(scratch.read("runs/train/exp/best_predictions.json").starts_with('['));
+}
+
+#[test]
+fn a_run_through_wgpu_follows_the_cpu_and_each_resumes_the_other() {
+    let scratch = Scratch::with_dataset();
+    let Some(adapter) = adapter(&scratch, "GPU and no software Vulkan driver", |_| true) else { return };
+    let index = adapter["index"].to_string();
+    let (on_gpu, on_cpu) = (["--device", &index, "--no-amp", "--val-device", "gpu"], ["--device", "cpu"]);
+    for (name, first, then) in [("gpu", &on_gpu[..], &on_cpu[..]), ("cpu", &on_cpu[..], &on_gpu[..])] {
+        let stderr = scratch.run(&train(&[first, &["--noplots", "--name", name]].concat())).succeeded().stderr;
+        assert_eq!(stderr.contains(adapter["name"].as_str().unwrap()), name == "gpu", "{stderr}");
+        scratch.run(&[then, &["--resume", "--epochs", "3"]].concat()).succeeded();
+    }
+    let difference = scratch.loss_difference("gpu", "cpu", 3);
+    assert!(difference < 1e-3, "{difference}");
 }
 
 #[test]
