@@ -31,6 +31,7 @@ pub use loader::{Loader, default_workers};
 pub use pixels::{is_image, letterbox_image, load_image, resize_bilinear};
 pub use plan::LoaderSettings;
 pub use problems::Problem;
+#[cfg(test)]
 pub use shapes::write_shapes;
 pub use source::{Cache, ImageSource};
 pub use validation::{ValImage, ValSet};

@@ -9,8 +9,11 @@ use crate::harness::{Outcome, Scratch};
 const ROW: &str = "0 0.5 0.5 0.2 0.2\n";
 const PLAIN: &str = "train: images/train\nval: images/val\nnames: [cat, dog]\n";
 
+/// Names and contents.
+type Files<'a> = &'a [(&'a str, &'a str)];
+
 /// Writes files. A name that ends in `.png`, in any case, becomes a 40x20 image that differs from the others.
-fn dataset(files: &[(&str, &str)]) -> Scratch {
+fn dataset(files: Files) -> Scratch {
     let scratch = Scratch::new();
     for (index, (name, text)) in files.iter().enumerate() {
         let mut bytes = Cursor::new(text.as_bytes().to_vec());
@@ -24,7 +27,7 @@ fn dataset(files: &[(&str, &str)]) -> Scratch {
 }
 
 /// One training and one validation image in the usual layout, and then `more`.
-fn plain(more: &[(&str, &str)]) -> Scratch {
+fn plain(more: Files) -> Scratch {
     let both = "0 0.5 0.5 0.2 0.2\n1 0.3 0.3 0.2 0.2\n";
     let images = [("data.yaml", PLAIN), ("images/train/a.png", ""), ("images/val/v.png", "")];
     dataset(&[&images[..], &[("labels/train/a.txt", both), ("labels/val/v.txt", ROW)], more].concat())
@@ -68,7 +71,7 @@ fn a_clean_dataset_is_counted_in_text_and_in_json() {
 #[test]
 fn the_layouts_of_labelling_tools_need_no_change() {
     let voc = "<annotation><object><name>cat</name><bndbox><xmin>4</xmin><ymin>4</ymin><xmax>20</xmax><ymax>15</ymax></bndbox></object></annotation>";
-    let layouts: [(&str, &[(&str, &str)]); 8] = [
+    let layouts: [(&str, Files); 8] = [
         (
             "Roboflow",
             &[
@@ -219,7 +222,7 @@ fn faults_that_can_be_mended_are_counted_with_file_and_line() {
 
 #[test]
 fn faults_that_stop_training_exit_2_with_place_and_cure() {
-    let cases: [(&[(&str, &str)], &[&str]); 8] = [
+    let cases: [(Files, &[&str]); 8] = [
         (&[("labels/train/a.txt", "1 .5 .5 .2 .2\n2 .4 .4 .2 .2")], &["a.txt:2: class 2", "use 0 to 1", "start at 1"]),
         (&[("labels/val/v.txt", "\n0.5 .5 .5 .2 .2")], &["v.txt:2", "whole number"]),
         (&[("labels/train/a.txt", "0 120 80 200 150\n1 12 8 20 15")], &["look like pixels", "a.txt:1"]),
