@@ -1,5 +1,6 @@
 //! Runs of the binary, as a user makes them.
 
+mod bench;
 mod datasets;
 mod devices;
 mod downloads;
