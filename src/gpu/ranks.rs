@@ -7,15 +7,31 @@ use super::program::TOTALS;
 use super::steps::Step;
 use crate::error::Result;
 use crate::kernels::queue::Queue;
+use crate::kernels::staging::Staging;
 use crate::types::engine::Collective;
 
-/// Replaces the first row of `buffer` with the sum of its `rows` rows over all ranks. A device read.
-pub fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Handle, rows: usize, width: usize) -> Result<()> {
-    let mut values: Vec<f32> = queue.read(buffer, rows * width)?;
-    if rows > 1 {
-        let column = |column: usize| values.iter().skip(column).step_by(width).map(|&it| f64::from(it)).sum::<f64>();
-        values = (0..width).map(|index| column(index) as f32).collect();
+/// Sums the gradients over the ranks. Its host memory is kept, since mapping it afresh costs more than the sum.
+#[derive(Default)]
+pub struct Reduction {
+    values: Vec<f32>,
+    staging: Staging,
+}
+
+impl Reduction {
+    /// A device read.
+    pub fn sum(&mut self, queue: &Queue, ranks: &dyn Collective, gradients: &Handle, count: usize) -> Result<()> {
+        self.values.resize(count, 0.0);
+        queue.read_into(gradients, &mut self.values)?;
+        ranks.sum(&mut self.values)?;
+        self.staging.write(queue, gradients, bytemuck::cast_slice(&self.values))
     }
+}
+
+/// Replaces the first row of `buffer` with the sum of its `rows` rows over all ranks. A device read.
+fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Handle, rows: usize, width: usize) -> Result<()> {
+    let all: Vec<f32> = queue.read(buffer, rows * width)?;
+    let column = |column: usize| all.iter().skip(column).step_by(width).map(|&it| f64::from(it)).sum::<f64>();
+    let mut values: Vec<f32> = (0..width).map(|index| column(index) as f32).collect();
     ranks.sum(&mut values)?;
     queue.write(buffer, &values);
     Ok(())

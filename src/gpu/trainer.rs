@@ -6,7 +6,7 @@ use super::execute::{Execution, Learning};
 use super::network::Network;
 use super::packing::Packing;
 use super::program::{LABELS, Program};
-use super::ranks;
+use super::ranks::{self, Reduction};
 use super::readback::Readback;
 use super::tuning::Tiles;
 use crate::error::{Error, Result};
@@ -36,6 +36,7 @@ pub struct Trainer {
     idle_scale: Option<(f32, u32)>,
     has_gradients: bool,
     readback: Readback,
+    reduction: Reduction,
     learning: Learning,
     ema: Handle,
     /// One for SGD, two for Adam.
@@ -65,6 +66,7 @@ impl Trainer {
             idle_scale: (!mixed).then_some((state.loss_scale, state.clean_steps)),
             has_gradients: !state.gradients.is_empty(),
             readback: Readback::new(),
+            reduction: Reduction::default(),
             learning: Learning {
                 gradients: queue.upload(&packing.pack(&state.gradients, trained, loss_scale)?)?,
                 control: queue.upload(&[control])?,
@@ -143,8 +145,9 @@ impl Engine for Trainer {
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
-        if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| self.trained() > 0) {
-            ranks::sum_rows(&self.network.queue, ranks, &self.learning.gradients, 1, self.trained())?;
+        let count = self.trained();
+        if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| count > 0) {
+            self.reduction.sum(&self.network.queue, ranks, &self.learning.gradients, count)?;
         }
         self.network.queue.launch(|gpu| self.launch_update(gpu, update));
         self.has_gradients = false;

@@ -243,22 +243,34 @@ impl Queue {
         })
     }
 
+    fn read_bytes(&self, buffer: &Handle, bytes: usize) -> Result<impl Future<Output = Result<Bytes>> + Send + use<>> {
+        let _turn = take_turn();
+        let part = prefix(buffer, bytes);
+        // The read borrows its client, so it gets one of its own, and a first poll to take its place in the queue.
+        let client = self.client.clone();
+        let mut read = Box::pin(async move { client.read_async(vec![part]).await });
+        let first = guarded(|| Ok(read.as_mut().poll(&mut Context::from_waker(Waker::noop()))))?;
+        Ok(async move {
+            let read = if let Poll::Ready(result) = first { result } else { read.await };
+            read.map(|mut buffers| buffers.remove(0)).map_err(describe)
+        })
+    }
+
     /// Queues a read of the first `count` values, and returns without waiting for the device.
     pub fn read_later<T: Pod>(
         &self,
         buffer: &Handle,
         count: usize,
     ) -> Result<impl Future<Output = Result<Vec<T>>> + Send + use<T>> {
-        let _turn = take_turn();
-        let part = prefix(buffer, count * size_of::<T>());
-        // The read borrows its client, so it gets one of its own, and a first poll to take its place in the queue.
-        let client = self.client.clone();
-        let mut read = Box::pin(async move { client.read_async(vec![part]).await });
-        let first = guarded(|| Ok(read.as_mut().poll(&mut Context::from_waker(Waker::noop()))))?;
-        Ok(async move {
-            let bytes = if let Poll::Ready(result) = first { result } else { read.await }.map_err(describe)?;
-            Ok(bytemuck::pod_collect_to_vec(&bytes[0][..count * size_of::<T>()]))
-        })
+        let read = self.read_bytes(buffer, count * size_of::<T>())?;
+        Ok(async move { Ok(bytemuck::pod_collect_to_vec(&read.await?[..count * size_of::<T>()])) })
+    }
+
+    /// A device read that fills `values`.
+    pub fn read_into(&self, buffer: &Handle, values: &mut [f32]) -> Result<()> {
+        let to: &mut [u8] = bytemuck::cast_slice_mut(values);
+        to.copy_from_slice(&block_on(self.read_bytes(buffer, to.len())?)?[..to.len()]);
+        Ok(())
     }
 
     /// A device read of the first `count` values.

@@ -56,9 +56,7 @@ impl Staging {
         });
         match cubecl::future::block_on(scope.pop()) {
             None => Ok(buffer),
-            Some(_) => {
-                Err(Error::new(ErrorKind::OutOfMemory, format!("no room to upload {} MiB of images", size >> 20)))
-            }
+            Some(_) => Err(Error::new(ErrorKind::OutOfMemory, format!("no room to upload {} MiB", size >> 20))),
         }
     }
 }
