@@ -25,8 +25,17 @@ REPEATS = 24
 @dataclass
 class Training:
     first_step_seconds: float
+    # Of the second epoch.
     images_per_second: float
-    gpu_gib: float | None
+    # In GiB, at the end of each epoch.
+    gpu: list[float | None]
+    host: list[float | None]
+
+
+def host_memory(process: int) -> float | None:
+    status = Path(f"/proc/{process}/status")
+    resident = re.search(r"VmRSS:\s+(\d+) kB", status.read_text()) if status.exists() else None
+    return int(resident[1]) / 2**20 if resident else None
 
 
 def gpu_memory() -> float | None:
@@ -36,37 +45,37 @@ def gpu_memory() -> float | None:
     return float(subprocess.check_output(query, text=True).split()[0]) / 1024
 
 
-def list_repeatedly(data: Path, folder: Path) -> int:
+def list_repeatedly(data: Path, folder: Path, repeats: int) -> int:
     """Writes data.yaml with every image listed many times, and returns the length of an epoch."""
     images = data.parent / "images" / "train2017"
-    listed = [f"{path}\n" for path in sorted(images.glob("*.jpg"))] * REPEATS
+    listed = [f"{path}\n" for path in sorted(images.glob("*.jpg"))] * repeats
     (folder / "train.txt").write_text("".join(listed))
-    text = data.read_text()
-    (folder / "data.yaml").write_text(
-        f"train: train.txt\nval: {json.dumps(str(images))}\n{text[text.index('names:') :]}"
-    )
+    names = data.read_text().partition("names:")[2]
+    (folder / "data.yaml").write_text(f"train: train.txt\nval: {json.dumps(str(images))}\nnames:{names}")
     return len(listed)
 
 
-def train(program: Path, folder: Path, images: int, batch: int) -> Training:
-    """Times the second epoch between the lines that end the first and the second, then stops the run."""
+def train(program: Path, folder: Path, images: int, *flags: str, epochs: int = 2) -> Training:
+    """Times epochs by the lines that end them, and stops the run after that many."""
     command = [str(program), "--data", str(folder / "data.yaml"), "--weights=", "--cfg", "yolov5s", "--device", "gpu"]
-    command += ["--epochs", "100", "--noval", "--batch-size", str(batch), "--project", str(folder / "runs")]
-    before, after, seen = gpu_memory(), None, {}
-    start = time.perf_counter()
+    command += ["--epochs", "100", "--project", str(folder / "runs"), *flags]
+    result, ends = Training(0, 0, [], []), []
+    before, start = gpu_memory(), time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         for line in run.stderr or []:
             print(line, end="", file=sys.stderr)
-            if mark := re.search(r"First step|Epoch +\d+(?=/100 +box)", line):
-                seen[mark[0].split()[-1]] = time.perf_counter()
-                if "2" in seen:
-                    after = gpu_memory()
+            if line.startswith("First step"):
+                result.first_step_seconds = time.perf_counter() - start
+            elif re.match(r"Epoch +\d+/100 +box", line):
+                ends.append(time.perf_counter())
+                result.host.append(host_memory(run.pid))
+                used = gpu_memory()
+                result.gpu.append(None if used is None or before is None else used - before)
+                if len(ends) == epochs:
                     run.kill()
-                    break
-    if "2" not in seen:
-        sys.exit("the run ended before its second epoch")
-    used = None if before is None or after is None else after - before
-    return Training(seen["step"] - start, images / (seen["2"] - seen["1"]), used)
+                    result.images_per_second = images / (ends[1] - ends[0])
+                    return result
+    sys.exit("the run ended early")
 
 
 def bench(program: Path, *flags: str) -> Any:
@@ -100,25 +109,30 @@ def main() -> None:
         for variable in ("YOLOTRAIN_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR"):
             (folder / variable).mkdir()
             os.environ[variable] = str(folder / variable)
-        images = list_repeatedly(data, folder)
-        cold, large = (train(program, folder, images, batch) for batch in (16, 64))
-        warm = train(program, folder, images, 16)
+        images = list_repeatedly(data, folder, 10 * REPEATS)
+        cold = train(program, folder, images, "--noval")
+        images = list_repeatedly(data, folder, REPEATS)
+        warm, large = (train(program, folder, images, "--noval", "--batch-size", batch) for batch in ("16", "64"))
+        long = train(program, folder, images, epochs=20)
         mixed = bench(program, "--only", "step,loader,cpu", "--data", str(folder / "data.yaml"))
         plain, single = (bench(program, "--only", "step", flag) for flag in ("--no-matrix", "--no-amp"))
     theirs = torch_times(args.torch)
     print(f"{mixed['device']}, {os.cpu_count()} cores\n\n| measure | yolotrain | PyTorch |\n|-|-|-|")
     show("end to end, batch 16", "img/s", warm.images_per_second)
     show("end to end, batch 64", "img/s", large.images_per_second)
+    show("end to end, batch 16, ten times the images", "img/s", cold.images_per_second)
     show(f"step, {mixed['kernels']}", "ms", mixed["step"]["ms"], theirs.get("amp-channels-last replay"))
     show(f"step, {plain['kernels']}", "ms", plain["step"]["ms"])
     show(f"step, {single['kernels']}", "ms", single["step"]["ms"], theirs.get("f32 replay"))
-    show("GPU memory, batch 16", "GiB", warm.gpu_gib)
-    show("GPU memory, batch 64", "GiB", large.gpu_gib)
+    show("GPU memory, batch 16", "GiB", warm.gpu[-1])
+    show("GPU memory, batch 64", "GiB", large.gpu[-1])
     show("loader", "img/s", mixed["loader"]["images_per_second"])
     cpu = theirs.get("cpu eval")
     show("CPU inference", "img/s", mixed["cpu_inference"]["images_per_second"], cpu and 16_000 / cpu)
     show("launch to first step, warm", "s", warm.first_step_seconds)
     show("launch to first step, cold", "s", cold.first_step_seconds)
+    for where, samples in (("GPU", long.gpu), ("Host", long.host)):
+        print(f"\n{where} GiB by epoch, with validation:", *(f"{gib:.2f}" for gib in samples if gib is not None))
 
 
 if __name__ == "__main__":
