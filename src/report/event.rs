@@ -40,7 +40,7 @@ pub struct EpochRow {
 
 impl EpochRow {
     /// YOLOv5's names for the columns after `epoch`, which are also its TensorBoard tags.
-    pub(super) const COLUMNS: [&str; 13] = [
+    pub const COLUMNS: [&str; 13] = [
         "train/box_loss",
         "train/obj_loss",
         "train/cls_loss",
@@ -56,7 +56,7 @@ impl EpochRow {
         "x/lr2",
     ];
 
-    pub(super) fn values(&self) -> [f64; 13] {
+    pub fn values(&self) -> [f64; 13] {
         let (train, val, lr) = (self.train.map(f64::from), self.val.map(f64::from), self.lr);
         let Metrics { precision, recall, map50, map50_95 } = self.metrics;
         [train[0], train[1], train[2], precision, recall, map50, map50_95, val[0], val[1], val[2], lr[0], lr[1], lr[2]]

@@ -2,6 +2,7 @@
 //!
 //! `evolve.csv` is all of its state, since each generation's random numbers follow from the seed and its number.
 
+use std::ops::Range;
 use std::path::Path;
 
 use rand::rngs::ChaCha8Rng;
@@ -23,15 +24,8 @@ use crate::types::text::read_text;
 
 pub const RESULTS: &str = "evolve.csv";
 const RESULTS_LIMIT: u64 = 64 << 20;
-const FIGURES: [&str; 7] = [
-    "metrics/precision",
-    "metrics/recall",
-    "metrics/mAP_0.5",
-    "metrics/mAP_0.5:0.95",
-    "val/box_loss",
-    "val/obj_loss",
-    "val/cls_loss",
-];
+/// The columns of `results.csv` that judge a generation: its four metrics and three validation losses.
+const FIGURES: Range<usize> = 3..10;
 const PARENTS: usize = 5;
 const MUTATION_CHANCE: f64 = 0.8;
 const MUTATION_SIZE: f64 = 0.2;
@@ -44,9 +38,7 @@ struct Generation {
 
 impl Generation {
     fn new(row: &EpochRow, hyp: Hyp) -> Self {
-        let Metrics { precision, recall, map50, map50_95 } = row.metrics;
-        let [box_loss, obj_loss, cls_loss] = row.val.map(f64::from);
-        Self { figures: [precision, recall, map50, map50_95, box_loss, obj_loss, cls_loss].map(rounded), hyp }
+        Self { figures: std::array::from_fn(|index| rounded(row.values()[FIGURES][index])), hyp }
     }
 
     fn metrics(&self) -> Metrics {
@@ -155,7 +147,7 @@ fn rounded(value: f64) -> f64 {
 }
 
 fn columns() -> impl Iterator<Item = &'static str> {
-    FIGURES.into_iter().chain(GENES.iter().map(|gene| gene.name))
+    EpochRow::COLUMNS[FIGURES].iter().copied().chain(GENES.iter().map(|gene| gene.name))
 }
 
 fn write(folder: &Path, history: &[Generation]) -> Result<()> {
