@@ -94,7 +94,7 @@ impl Adapter {
             matrix_units: matrices.any(|unit| (unit.a_type, unit.b_type, unit.cd_type) == (half, half, single)),
             ..Description::new(&info, self.api)
         };
-        Ok(Gpu { client, wgpu, description, _keeper: None })
+        Ok(Gpu { client, wgpu, description: Box::new(description), _keeper: None })
     }
 
     /// A device with the extensions that CubeCL's native compiler for the API needs, else one for WGSL.

@@ -41,7 +41,7 @@ pub struct Gpu {
     pub client: cubecl::client::Client,
     /// What the client runs on.
     pub wgpu: Arc<(wgpu::Device, wgpu::Queue)>,
-    pub description: Description,
+    pub description: Box<Description>,
     _keeper: Option<Arc<kernel_cache::Keeper>>,
 }
 
@@ -80,7 +80,7 @@ pub fn open(request: &Request) -> Result<Compute> {
 pub fn list(api: Option<Api>) -> Result<Vec<(Description, Option<String>)>> {
     let listed = choice::list(api, &adapters::descriptions, |_| false)?;
     let describe = |listed: choice::Listed| match Adapter::of(&listed).open(listed.description.index) {
-        Ok(gpu) => (gpu.description, None),
+        Ok(gpu) => (*gpu.description, None),
         Err(error) => (listed.description, Some(error.to_string())),
     };
     Ok(listed.into_iter().map(describe).collect())

@@ -56,7 +56,8 @@ fn a_fault_in_any_one_result_fails_even_the_tolerances_of_mixed_precision() {
     fn values<'a>(part: &'a mut Weights, name: &str) -> &'a mut Vec<f32> {
         &mut part.get_mut(name).unwrap().values
     }
-    let faults: [(&str, &dyn Fn(&mut Outcome)); 6] = [
+    type Fault<'a> = &'a dyn Fn(&mut Outcome);
+    let faults: [(&str, Fault); 6] = [
         ("the losses", &|it| it.losses.iter_mut().for_each(|loss| *loss *= 1.1)),
         ("model.0.conv.weight", &|it| {
             values(&mut it.gradients, "model.0.conv.weight").iter_mut().for_each(|g| *g /= 2.0)
