@@ -131,8 +131,12 @@ fn fused_inference_equals_the_plain_network_on_both_backends() {
     for (_, tensor) in weights.iter_mut().filter(|(name, _)| name.ends_with("running_var")) {
         tensor.values.fill_with(|| random.random_range(0.1..0.2));
     }
-    let images =
-        Images { count: 2, height: 64, width: 96, pixels: (0..2 * 64 * 96 * 3).map(|_| random.random()).collect() };
+    let images = Images {
+        count: 2,
+        height: 64,
+        width: 96,
+        pixels: (0..2 * 64 * 96 * 3).map(|_| random.random::<u8>()).collect(),
+    };
     let flat =
         |logits: Vec<Vec<Logits>>| logits.into_iter().flatten().flat_map(|level| level.values).collect::<Vec<_>>();
     let expected = flat(plain_forward(&graph, &weights, &images).unwrap());

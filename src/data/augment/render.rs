@@ -118,7 +118,7 @@ mod tests {
     fn both_paths_equal_plain_bilinear_sampling_of_a_drawn_canvas() {
         let rng = &mut random(0, Stream::Sample, 0, 0);
         let noise =
-            |size: Size| Bitmap::from_rgb(&(0..size.area() * 3).map(|_| rng.random()).collect::<Vec<u8>>(), size);
+            |size: Size| Bitmap::from_rgb(&(0..size.area() * 3).map(|_| rng.random::<u8>()).collect::<Vec<u8>>(), size);
         let bitmaps = [Size::new(20, 14), Size::new(30, 9), Size::new(8, 30)].map(noise);
         let (mut canvas, mut drawn) = (Canvas::new(Size::square(32)), [[GREY; 32]; 32]);
         for (bitmap, [left, top]) in bitmaps.iter().zip([[-5, -2], [15, 3], [7, 12]]) {
