@@ -45,9 +45,9 @@ mod parity;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+pub use cli::library::{Event, train};
 #[doc(hidden)]
 pub use cli::main as run_command_line;
-pub use cli::library::{Event, train};
 pub use error::{Error, ErrorKind, Result};
 pub use predict::{Detection, Detector, DetectorOptions};
 pub use train::Outcome;

@@ -15,6 +15,6 @@ mod ranks;
 mod reports;
 #[cfg(unix)]
 mod running;
-mod training;
 #[path = "../support/mod.rs"]
 mod support;
+mod training;
