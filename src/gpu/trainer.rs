@@ -20,8 +20,9 @@ use crate::types::engine::{Engine, EngineSettings, Losses, Optimizer, State, Upd
 use crate::types::graph::Graph;
 use crate::types::weights::Weights;
 
-/// Shapes that get a recording. Further ones are launched afresh each time, with the same kernels.
-const RECORDED_SHAPES: usize = 8;
+/// Shapes get a recording until they hold this many steps; further ones are launched afresh each time. Each recorded
+/// launch keeps an allocation, and Vulkan drivers may allow only 4096.
+const RECORDED_STEPS: usize = 2048;
 /// The label buffer's first size, which holds 13,000 boxes.
 const LABEL_WORDS: usize = 1 << 16;
 
@@ -120,7 +121,7 @@ impl Trainer {
             Some((_, slot)) => queue.replay(slot.insert(queue.record(|gpu| execution.launch_all(gpu))?)),
             None => {
                 queue.launch(|gpu| execution.launch_all(gpu));
-                if self.shapes.len() < RECORDED_SHAPES {
+                if (self.shapes.len() + 1) * self.network.program.plan.steps.len() <= RECORDED_STEPS {
                     self.shapes.push((images, None));
                 }
                 Ok(())

@@ -11,7 +11,7 @@ use half::f16;
 use super::gemm::{MOST_FLOPS, Sums, fetch, has_sub_tile, load_if, loader, multiply, owner, stash, zero_sums};
 use super::queue::Launcher;
 use super::tile::{Blocking, Filter, Pass, Product, Tile};
-use super::view::{At, Four, MAX_CUBES, Quad, Rows, RowsLaunch, View, arg, splat, units};
+use super::view::{At, Four, MAX_CUBES, Quad, Rows, RowsLaunch, View, arg, serial, splat, units};
 
 /// What happens to the results.
 #[derive(Clone, Copy)]
@@ -62,6 +62,7 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
                 gpu.next(),
                 CubeCount::Static(across as u32, each.min(tiles - first) as u32, 1),
                 units(blocking.units),
+                serial(),
                 arg(from.buffer),
                 arg(weights.buffer),
                 arg(to.buffer),
@@ -141,6 +142,7 @@ fn quotient(value: usize, reciprocal: f32) -> usize {
 // Coordinates left of or above the image wrap around to huge numbers, so one comparison tests both edges.
 #[cube(launch_unchecked)]
 fn convolve_kernel<P: Numeric, S: Numeric>(
+    _serial: u32,
     from: &[Vector<P, Four>],
     weights: &[Vector<P, Four>],
     to: &mut [Vector<P, Four>],

@@ -9,7 +9,7 @@ use cubecl::server::Handle;
 use super::criteria::{Criterion, CriterionLaunch, complete_iou, cross_entropy, sigmoid};
 use super::queue::Launcher;
 use super::reduce::{cube_sum, strided_sum};
-use super::view::{At, Grid, Quad, Rows, UNITS, View, arg, cubes, item, splat, units};
+use super::view::{At, Grid, Quad, Rows, UNITS, View, arg, cubes, item, serial, splat, units};
 use crate::types::batch::Batch;
 use crate::types::engine::LossSettings;
 
@@ -125,11 +125,22 @@ fn rules(label: Quad, x: usize, y: usize, cells: &Cells) -> u32 {
 pub fn count_matches(gpu: &Launcher, level: &Level) {
     let (labels, sizes, matches) = (arg(level.labels), arg(level.sizes), arg(level.matches));
     // SAFETY: `encode_labels` bounds the labels, and the level's index is within the other two buffers.
-    unsafe { count_kernel::launch_unchecked(gpu.next(), cubes(1), units(UNITS), labels, sizes, matches, level.cells()) }
+    unsafe {
+        count_kernel::launch_unchecked(
+            gpu.next(),
+            cubes(1),
+            units(UNITS),
+            serial(),
+            labels,
+            sizes,
+            matches,
+            level.cells(),
+        )
+    }
 }
 
 #[cube(launch_unchecked)]
-fn count_kernel(labels: &[u32], sizes: &[f32], matches: &mut [f32], cells: &Cells) {
+fn count_kernel(_serial: u32, labels: &[u32], sizes: &[f32], matches: &mut [f32], cells: &Cells) {
     let mut count = 0u32;
     let first = labels[0] as usize + LABEL * UNIT_POS as usize;
     for start in range_stepped(first, labels[cells.batch] as usize, comptime!(LABEL * UNITS)) {
@@ -167,6 +178,7 @@ pub fn level_loss(
             gpu.next(),
             cubes(loss_parts(level.grid, level.anchors)),
             units(UNITS),
+            serial(),
             arg(logits.buffer),
             arg(gradient),
             arg(bias.buffer),
@@ -207,6 +219,7 @@ struct Gains {
 
 #[cube(launch_unchecked)]
 fn loss_kernel<F: Float>(
+    _serial: u32,
     logits: &[F],
     gradient: &mut [F],
     parameters: &[f32],
@@ -337,11 +350,13 @@ fn loss_kernel<F: Float>(
 /// Adds `count` partial losses into the first four floats of `losses`.
 pub fn total_loss(gpu: &Launcher, parts: &Handle, count: usize, losses: &Handle) {
     // SAFETY: `level_loss` wrote that many parts.
-    unsafe { total_kernel::launch_unchecked(gpu.next(), cubes(1), units(UNITS), arg(parts), arg(losses), count) }
+    unsafe {
+        total_kernel::launch_unchecked(gpu.next(), cubes(1), units(UNITS), serial(), arg(parts), arg(losses), count)
+    }
 }
 
 #[cube(launch_unchecked)]
-fn total_kernel(parts: &[Quad], losses: &mut [Quad], count: usize) {
+fn total_kernel(_serial: u32, parts: &[Quad], losses: &mut [Quad], count: usize) {
     let total = cube_sum(strided_sum(parts, 0, 1, UNIT_POS as usize, UNITS, count), 1);
     if UNIT_POS == 0 {
         losses[0] = total;

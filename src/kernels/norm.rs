@@ -10,7 +10,7 @@ use cubecl::server::Handle;
 use super::gemm::load_if;
 use super::queue::Launcher;
 use super::reduce::{cube_sum, strided_sum};
-use super::view::{At, Four, Quad, Rows, UNITS, View, arg, cubes, splat, units};
+use super::view::{At, Four, Quad, Rows, UNITS, View, arg, cubes, serial, splat, units};
 use crate::types::graph::{BN_EPSILON, BN_MOMENTUM};
 
 /// Coefficients per channel. They lie as `[channel / 4][6][4]`: the scale and shift that give the activation's input,
@@ -48,6 +48,7 @@ pub fn statistics(gpu: &Launcher, totals: Totals, parameters: &Handle, affine: A
             gpu.next(),
             CubeCount::Static(totals.channels as u32 / 4, 1, 1),
             units(UNITS),
+            serial(),
             arg(totals.buffer),
             arg(parameters),
             arg(coefficients.buffer),
@@ -78,6 +79,7 @@ fn both_totals(totals: &[Quad], rows: usize) -> (Quad, Quad) {
 
 #[cube(launch_unchecked)]
 fn statistics_kernel(
+    _serial: u32,
     totals: &[Quad],
     parameters: &mut [Quad],
     coefficients: &mut [Quad],
@@ -198,6 +200,7 @@ pub fn activate(gpu: &Launcher, pixels: usize, z: View, coefficients: At, residu
             gpu.next(),
             count,
             units(UNITS),
+            serial(),
             arg(z.buffer),
             arg(added.buffer),
             arg(y.buffer),
@@ -215,6 +218,7 @@ pub fn activate(gpu: &Launcher, pixels: usize, z: View, coefficients: At, residu
 
 #[cube(launch_unchecked)]
 fn activate_kernel<F: Float>(
+    _serial: u32,
     z: &[Vector<F, Four>],
     residual: &[Vector<F, Four>],
     y: &mut [Vector<F, Four>],
@@ -261,6 +265,7 @@ pub fn gradient_sums(gpu: &Launcher, pixels: usize, gradient: View, normalised: 
             gpu.next(),
             count,
             units(UNITS),
+            serial(),
             arg(gradient.buffer),
             arg(z.buffer),
             arg(coefficients.buffer),
@@ -277,6 +282,7 @@ pub fn gradient_sums(gpu: &Launcher, pixels: usize, gradient: View, normalised: 
 
 #[cube(launch_unchecked)]
 fn gradient_sums_kernel<F: Float>(
+    _serial: u32,
     gradient: &[Vector<F, Four>],
     z: &[Vector<F, Four>],
     coefficients: &[Quad],
@@ -361,6 +367,7 @@ pub fn gradient_means(gpu: &Launcher, totals: Totals, to: Destinations) {
             gpu.next(),
             cubes(totals.channels / 4),
             units(UNITS),
+            serial(),
             arg(totals.buffer),
             arg(to.gradients),
             arg(to.coefficients.map_or(to.gradients, |at| at.buffer)),
@@ -378,6 +385,7 @@ const NOWHERE: usize = u32::MAX as usize;
 
 #[cube(launch_unchecked)]
 fn gradient_means_kernel(
+    _serial: u32,
     totals: &[Quad],
     gradients: &mut [Quad],
     coefficients: &mut [Quad],
@@ -415,6 +423,7 @@ pub fn input_gradient(gpu: &Launcher, pixels: usize, gradient: View, z: View, co
             gpu.next(),
             count,
             units(UNITS),
+            serial(),
             arg(gradient.buffer),
             arg(z.buffer),
             arg(coefficients.buffer),
@@ -429,6 +438,7 @@ pub fn input_gradient(gpu: &Launcher, pixels: usize, gradient: View, z: View, co
 
 #[cube(launch_unchecked)]
 fn input_gradient_kernel<F: Float>(
+    _serial: u32,
     gradient: &[Vector<F, Four>],
     z: &mut [Vector<F, Four>],
     coefficients: &[Quad],

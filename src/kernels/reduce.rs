@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::queue::Launcher;
-use super::view::{At, Quad, UNITS, arg, cubes, splat, units};
+use super::view::{At, Quad, UNITS, arg, cubes, serial, splat, units};
 
 /// Sums `value` over the units that are `columns` apart, a power of two. Units below `columns` get the totals.
 #[cube]
@@ -64,6 +64,7 @@ pub fn add_parts(gpu: &Launcher, buffer: &Handle, parts: Parts, total: At) {
             gpu.next(),
             cubes(vectors.div_ceil(per_cube)),
             units(UNITS),
+            serial(),
             arg(buffer),
             arg(total.buffer),
             total.offset / 4,
@@ -79,6 +80,7 @@ pub fn add_parts(gpu: &Launcher, buffer: &Handle, parts: Parts, total: At) {
 
 #[cube(launch_unchecked)]
 fn add_parts_kernel(
+    _serial: u32,
     parts: &[Quad],
     total: &mut [Quad],
     offset: usize,

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use super::queue::Launcher;
-use super::view::{Four, Grid, Quad, Rows, UNITS, View, arg, cubes, item, splat, units};
+use super::view::{Four, Grid, Quad, Rows, UNITS, View, arg, cubes, item, serial, splat, units};
 
 /// Turns RGB bytes into activations in 0 to 1. Each `fold` x `fold` block of pixels becomes one pixel of `grid`, with
 /// channels `[y, x, colour]` and then zeros.
@@ -15,6 +15,7 @@ pub fn read_images(gpu: &Launcher, bytes: &Handle, grid: Grid, fold: usize, to: 
             gpu.next(),
             cubes(grid.pixels().div_ceil(UNITS)),
             units(UNITS),
+            serial(),
             arg(bytes),
             arg(to.buffer),
             to.rows(4),
@@ -29,6 +30,7 @@ pub fn read_images(gpu: &Launcher, bytes: &Handle, grid: Grid, fold: usize, to: 
 
 #[cube(launch_unchecked)]
 fn read_images_kernel<F: Float>(
+    _serial: u32,
     words: &[u32],
     to: &mut [Vector<F, Four>],
     rows: &Rows,
@@ -83,6 +85,7 @@ pub fn resample(gpu: &Launcher, source: Source, grid: Grid, from: View, to: View
             gpu.next(),
             cubes((grid.pixels() * columns).div_ceil(UNITS)),
             units(UNITS),
+            serial(),
             arg(from.buffer),
             arg(to.buffer),
             arg(choices.unwrap_or(to.buffer)),
@@ -101,6 +104,7 @@ pub fn resample(gpu: &Launcher, source: Source, grid: Grid, from: View, to: View
 
 #[cube(launch_unchecked)]
 fn resample_kernel<F: Float>(
+    _serial: u32,
     from: &[Vector<F, Four>],
     to: &mut [Vector<F, Four>],
     choices: &mut [Vector<u32, Four>],
@@ -178,12 +182,19 @@ pub fn clear(gpu: &Launcher, buffer: &Handle, bytes: usize) {
     let count = bytes.div_ceil(16);
     // SAFETY: buffers are allocated in multiples of 16 bytes.
     unsafe {
-        clear_kernel::launch_unchecked(gpu.next(), cubes(count.div_ceil(UNITS)), units(UNITS), arg(buffer), count)
+        clear_kernel::launch_unchecked(
+            gpu.next(),
+            cubes(count.div_ceil(UNITS)),
+            units(UNITS),
+            serial(),
+            arg(buffer),
+            count,
+        )
     }
 }
 
 #[cube(launch_unchecked)]
-fn clear_kernel(buffer: &mut [Quad], count: usize) {
+fn clear_kernel(_serial: u32, buffer: &mut [Quad], count: usize) {
     if item() < count {
         buffer[item()] = splat(0.0);
     }

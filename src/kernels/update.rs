@@ -7,7 +7,7 @@ use super::conv::mirrored_taps;
 use super::queue::Launcher;
 use super::reduce::cube_sum;
 use super::tile::Filter;
-use super::view::{Four, Quad, UNITS, arg, cubes, item, splat, units};
+use super::view::{Four, Quad, UNITS, arg, cubes, item, serial, splat, units};
 use crate::types::engine::{Optimizer, Update};
 
 /// The step's state on the device, so that the host never waits to learn of an overflow.
@@ -55,6 +55,7 @@ pub fn step(gpu: &Launcher, on: &Buffers, ends: Sections, optimizer: Optimizer, 
             gpu.next(),
             cubes(NORM_CUBES),
             unit_count,
+            serial(),
             arg(gradients),
             arg(control),
             arg(scratch),
@@ -64,6 +65,7 @@ pub fn step(gpu: &Launcher, on: &Buffers, ends: Sections, optimizer: Optimizer, 
             gpu.next(),
             cubes(1),
             unit_count,
+            serial(),
             arg(scratch),
             arg(control),
             update.clip_norm,
@@ -73,6 +75,7 @@ pub fn step(gpu: &Launcher, on: &Buffers, ends: Sections, optimizer: Optimizer, 
             gpu.next(),
             cubes(all.div_ceil(UNITS)),
             unit_count,
+            serial(),
             arg(on.parameters),
             arg(on.ema),
             arg(gradients),
@@ -95,7 +98,7 @@ fn lane_sum(value: Quad) -> f32 {
 }
 
 #[cube(launch_unchecked)]
-fn squares_kernel(gradients: &[Quad], control: &[f32], squares: &mut [f32], count: usize) {
+fn squares_kernel(_serial: u32, gradients: &[Quad], control: &[f32], squares: &mut [f32], count: usize) {
     let unscale = splat(1.0 / control[0]);
     let mut sum = splat(0.0);
     for index in range_stepped(item(), count, comptime!(NORM_CUBES * UNITS)) {
@@ -109,7 +112,7 @@ fn squares_kernel(gradients: &[Quad], control: &[f32], squares: &mut [f32], coun
 }
 
 #[cube(launch_unchecked)]
-fn control_kernel(squares: &[Quad], control: &mut [u32], clip_norm: f32, dynamic_scale: u32) {
+fn control_kernel(_serial: u32, squares: &[Quad], control: &mut [u32], clip_norm: f32, dynamic_scale: u32) {
     let total = lane_sum(cube_sum(squares[UNIT_POS as usize], 1));
     if UNIT_POS == 0 {
         // Tested on the bits, since shader compilers may assume that floats are finite.
@@ -157,6 +160,7 @@ fn bias_correction(log_beta: f32, steps: f32) -> f32 {
 
 #[cube(launch_unchecked)]
 fn step_kernel(
+    _serial: u32,
     parameters: &mut [Quad],
     ema: &mut [Quad],
     gradients: &mut [Quad],
@@ -259,6 +263,7 @@ pub fn copy_weights(
             gpu.next(),
             cubes(count),
             units(UNITS),
+            serial(),
             arg(patches),
             arg(parameters),
             arg(forward),
@@ -271,6 +276,7 @@ pub fn copy_weights(
 
 #[cube(launch_unchecked)]
 fn copy_weights_kernel<F: Float>(
+    _serial: u32,
     patches: &[u32],
     parameters: &[Quad],
     forward: &mut [Vector<F, Four>],

@@ -1,5 +1,7 @@
 //! Where a tensor lies in a buffer. Activations are NHWC, so every tensor is a matrix with a row per pixel.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 
@@ -78,6 +80,15 @@ impl Grid {
 pub(super) fn arg(buffer: &Handle) -> BufferArg {
     // SAFETY: every buffer holds at least one element, and no kernel reads this length.
     unsafe { BufferArg::from_raw_parts(buffer.clone(), 1) }
+}
+
+/// Every kernel's first argument, which only makes each launch's numbers differ from all others'.
+///
+/// CubeCL 0.11 caches 512 sets of numbers in device buffers, and recordings pin theirs. When they fill the cache, a set
+/// that a launch has just found there is evicted and overwritten before that launch runs. A new set is always safe.
+pub(super) fn serial() -> u32 {
+    static LAUNCHES: AtomicU32 = AtomicU32::new(0);
+    LAUNCHES.fetch_add(1, Ordering::Relaxed)
 }
 
 /// At least `count` cubes, to be told apart by `CUBE_POS`.

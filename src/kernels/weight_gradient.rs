@@ -12,7 +12,7 @@ use super::gemm::{MOST_FLOPS, Sums, fetch, has_sub_tile, load_if, loader, multip
 use super::queue::Launcher;
 use super::reduce::{Parts, add_parts};
 use super::tile::{Blocking, Product, Tile};
-use super::view::{At, Four, MAX_CUBES, Quad, Rows, View, arg, units};
+use super::view::{At, Four, MAX_CUBES, Quad, Rows, View, arg, serial, units};
 
 /// The parts lie in whole tiles, so that the kernel stores them without a bounds check.
 fn parts(product: Product, tile: Tile) -> Parts {
@@ -51,6 +51,7 @@ pub fn weight_gradient(
                 gpu.next(),
                 CubeCount::Static(count[0] as u32, count[1] as u32, count[2] as u32),
                 units(blocking.units),
+                serial(),
                 arg(input.buffer),
                 arg(gradient.buffer),
                 arg(scratch),
@@ -156,6 +157,7 @@ fn gather<P: Numeric>(
 
 #[cube(launch_unchecked)]
 fn weight_gradient_kernel<P: Numeric, S: Numeric>(
+    _serial: u32,
     input: &[Vector<P, Four>],
     gradient: &[Vector<P, Four>],
     parts: &mut [Quad],

@@ -1,6 +1,7 @@
 //! Every kernel on odd sizes, in every format that the test adapter offers.
 
 use super::*;
+use crate::kernels::spatial::clear;
 use crate::kernels::tile::{Filter, Pass, Product, Tile};
 
 fn queues() -> Vec<Queue> {
@@ -81,5 +82,21 @@ fn one_wrong_value_a_nan_or_a_broken_guard_fails_the_comparison() {
         assert!(matrix.compare(&right).unwrap().passed());
         queue.write(&matrix.buffer, &[0u32]);
         assert!(!matrix.compare(&right).unwrap().passed());
+    }
+}
+
+#[test]
+fn a_repeated_launch_keeps_its_numbers_while_a_long_recording_exists() {
+    let Some(queue) = queues().pop() else { return };
+    let [target, other] = [(); 2].map(|()| queue.upload(&[1.0f32; 4096]).unwrap());
+    let _recording = queue.record(|gpu| (1..=600).for_each(|vectors| clear(gpu, &other, 16 * vectors))).unwrap();
+    for round in 0..4 {
+        queue.launch(|gpu| clear(gpu, &target, 4 * 4096));
+        queue.write(&target, &[1.0f32; 4096]);
+        queue.launch(|gpu| {
+            clear(gpu, &target, 4 * 4096);
+            (601..620).for_each(|vectors| clear(gpu, &other, 16 * (vectors + 20 * round)));
+        });
+        assert!(queue.read::<f32>(&target, 4096).unwrap().iter().all(|&value| value == 0.0));
     }
 }
