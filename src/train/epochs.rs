@@ -9,7 +9,6 @@ use super::keeper::{Job, Keeper};
 use super::progress::{Cursor, Record, Snapshot, Stage};
 use super::run::Run;
 use super::schedule::Schedule;
-use super::settings::ValDevice;
 use super::stepper::Stepper;
 use super::stop;
 use crate::data::Loader;
@@ -293,14 +292,9 @@ impl<'a> Loop<'a> {
         self.reporter.send(Event::Trained(Trained { epoch, epochs, losses, images, seconds, memory }));
 
         self.cursor = self.cursor.at_start_of(epoch + 1);
-        let (validating, validated) = std::sync::mpsc::channel();
-        self.keeper.submit(Job::Close(snapshot.clone(), validating));
+        self.keeper.submit(Job::Close(snapshot.clone()));
         self.keeper.set_safe(Snapshot { cursor: self.cursor, ..snapshot });
         let settings = &self.run.settings;
-        // A model that is loaded onto a GPU in between training steps can come out without its weights.
-        if settings.val_device == ValDevice::Gpu {
-            let _ = validated.recv();
-        }
         if epoch + 1 >= epochs || settings.image_weights {
             self.wait_for_keeper()?;
         }

@@ -22,8 +22,8 @@ const GRACE: Duration = Duration::from_secs(2);
 const UNSAVED_LIMIT: Duration = Duration::from_secs(60);
 
 pub enum Job {
-    /// Validate an epoch whose batches are all done, and record and save it. The sender is dropped in between.
-    Close(Snapshot, Sender<()>),
+    /// Validate an epoch whose batches are all done, and record and save it.
+    Close(Snapshot),
     Save(Snapshot),
 }
 
@@ -115,7 +115,7 @@ impl Worker<'_> {
         let mut heard_stop = None;
         loop {
             match inbox.recv_timeout(Duration::from_millis(100)) {
-                Ok(job) => drop(outbox.send(self.handle(job).map(|()| (self.record.clone(), self.closed.clone())))),
+                Ok(job) => drop(outbox.send(self.handle(&job).map(|()| (self.record.clone(), self.closed.clone())))),
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {
                     if let Some(abandon) = self.run.context.stop.abandon
@@ -131,10 +131,10 @@ impl Worker<'_> {
         }
     }
 
-    fn handle(&mut self, job: Job) -> Result<()> {
+    fn handle(&mut self, job: &Job) -> Result<()> {
         let result = match job {
-            Job::Close(snapshot, validating) => self.close(&snapshot, validating),
-            Job::Save(snapshot) => self.save_within_epoch(&snapshot),
+            Job::Close(snapshot) => self.close(snapshot),
+            Job::Save(snapshot) => self.save_within_epoch(snapshot),
         };
         // The first rank to exit ends them all, so none may leave while the leader is still writing.
         if result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Interrupted) {
@@ -152,12 +152,11 @@ impl Worker<'_> {
         Ok(())
     }
 
-    fn close(&mut self, snapshot: &Snapshot, validating: Sender<()>) -> Result<()> {
+    fn close(&mut self, snapshot: &Snapshot) -> Result<()> {
         let (settings, cursor) = (&self.run.settings, snapshot.cursor);
         let is_last = cursor.epoch + 1 >= cursor.epochs;
         let is_due = !settings.noval && (cursor.epoch + 1).is_multiple_of(settings.val_period);
         let validation = if is_last || is_due { Some(self.validate(snapshot)?) } else { None };
-        drop(validating);
         let row = self.add_row(snapshot, validation.as_ref());
         self.closed = Snapshot { cursor: cursor.at_start_of(row.epoch + 1), ..snapshot.clone() };
 

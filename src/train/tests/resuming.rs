@@ -120,18 +120,6 @@ fn validating_beside_the_next_epoch_equals_validating_in_turn() {
 }
 
 #[test]
-fn validation_on_the_gpu_has_it_to_itself() {
-    let alone = |spy: &Spy| {
-        // Long enough for a loop that does not wait to take its next batch.
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        let seen = spy.seen();
-        assert_eq!(seen.batches.len(), seen.validated.len().min(2) * BATCHES);
-        Ok(None)
-    };
-    Lab::new().train("run", "val_device: gpu", &Spy::new(|_| None, alone)).unwrap();
-}
-
-#[test]
 fn patience_survives_a_resume() {
     let lab = Lab::new();
     let stop_in_fourth = |spy: &Spy| {
