@@ -29,7 +29,7 @@ pub use search::Search;
 use crate::device::Gpu;
 use crate::error::{Error, Result};
 use crate::kernels::conv::{Output, convolve};
-use crate::kernels::queue::{Format, Launcher, MatrixUnits, Queue};
+use crate::kernels::queue::{Format, Launcher, Queue};
 use crate::kernels::tile::{Filter, Pass, Product, Tile};
 use crate::kernels::view::{At, Grid, View};
 use crate::types::engine::{Engine, EngineSettings, Forward, State};
@@ -100,15 +100,13 @@ pub fn inference(gpu: &Gpu, path: Path, graph: &Graph, weights: &Weights) -> Res
     Ok(Box::new(inference::Inference::new(&queue, tiles, graph, weights)?))
 }
 
-/// About the GPU memory that training on such a batch needs.
-pub fn training_bytes(path: Path, graph: &Graph, batch: usize, height: usize, width: usize) -> u64 {
-    let format = match (path.mixed, path.matrix) {
-        (true, true) => Format::Matrix(MatrixUnits { m: 16, n: 16, k: 16, narrowest_plane: 32, widest_plane: 32 }),
-        (true, false) => Format::Half,
-        (false, _) => Format::Single,
-    };
-    let program = Program::new(graph, Tiles::by_rule(format, 32 << 10), Some(&[]));
-    (program.state_bytes(2) + program.working_bytes(Grid { batch, height, width }, 0).iter().sum::<usize>()) as u64
+/// About the GPU memory that training on such a batch needs, or none if one tensor is over the API's size limit.
+pub fn training_bytes(gpu: &Gpu, path: Path, graph: &Graph, batch: usize, height: usize, width: usize) -> Option<u64> {
+    let (queue, tiles) = open(gpu, path).ok()?;
+    let program = Program::new(graph, tiles, Some(&[]));
+    let buffers = program.working_bytes(Grid { batch, height, width }, 0);
+    let allowed = buffers.iter().all(|&bytes| bytes as u64 <= queue.largest_buffer());
+    allowed.then(|| (program.state_bytes(2) + buffers.iter().sum::<usize>()) as u64)
 }
 
 /// `a [m, k]` times the transpose of `b [n, k]` on the convolution kernel, and the seconds that takes.

@@ -171,9 +171,14 @@ impl Queue {
         self.client.properties().hardware.max_shared_memory_size
     }
 
+    /// The API's limit on one buffer, in bytes.
+    pub fn largest_buffer(&self) -> u64 {
+        self.client.properties().memory.max_page_size
+    }
+
     /// An uninitialised buffer with an allocation of its own: a plan's sizes are exact, so pooling only wastes memory.
     pub fn allocate(&self, bytes: usize) -> Result<Handle> {
-        let limit = self.client.properties().memory.max_page_size;
+        let limit = self.largest_buffer();
         if bytes as u64 > limit {
             let (needed, limit) = (bytes >> 20, limit >> 20);
             let message = format!("one tensor needs {needed} MiB, over this GPU's limit of {limit} MiB");

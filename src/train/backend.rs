@@ -139,8 +139,9 @@ impl Backend for OnGpu {
     }
 
     fn fits(&self, graph: &Graph, batch: usize, size: Size) -> bool {
-        let needed = gpu::training_bytes(self.path(), graph, batch, size.height, size.width);
-        needed as f64 <= USABLE_MEMORY * self.gpu.description.memory.unwrap_or(UNTOLD_MEMORY) as f64
+        let usable = USABLE_MEMORY * self.gpu.description.memory.unwrap_or(UNTOLD_MEMORY) as f64;
+        let needed = gpu::training_bytes(&self.gpu, self.path(), graph, batch, size.height, size.width);
+        needed.is_some_and(|needed| needed as f64 <= usable)
     }
 
     fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {

@@ -269,6 +269,8 @@ fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
     let trial = Trial::new(&graph);
     let count = limit / (32 * 32 * graph.anchors * graph.fields() * 4) + 1;
     let images = Images { count, height: 256, width: 256, pixels: vec![0; count * 256 * 256 * 3] };
+    let predicted = |count| gpu::training_bytes(&gpu, SINGLE, &graph, count, 256, 256);
+    assert!(predicted(count).is_none() && predicted(1).is_some());
     let mut engine = trainer(&gpu, SINGLE, &trial);
     let error = engine.accumulate(&Batch { images, targets: Vec::new() }).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
