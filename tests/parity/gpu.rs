@@ -92,6 +92,8 @@ fn inference_and_gradients_match_the_reference() {
     reference.check_gradients(&mut *engine, Tolerance::F32);
 }
 
+/// The reference's first run forks after step 7: moving the weights by one part in a million can send the CPU, too, to a
+/// loss of 0.3342 at step 8 instead of 0.3345. A GPU whose rounding takes that branch fails here, as an H200 does.
 #[test]
 fn ten_steps_follow_the_reference() {
     let (Some(reference), Some(gpu)) = (Reference::load(), test_gpu()) else { return };
@@ -194,6 +196,22 @@ fn a_restored_state_continues_to_the_same_bits() {
     let unbroken = finish(false);
     assert_eq!(unbroken.steps, 2);
     assert!(finish(true) == unbroken);
+}
+
+#[test]
+fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
+    let Some(gpu) = test_gpu() else { return };
+    // Deep enough for one recording to fill CubeCL's cache of launch arguments.
+    let spec = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n")).unwrap() };
+    let graph = model::graph(&spec, "yolov5n").unwrap();
+    let (trial, [full, short]) = (Trial::new(&graph), [3, 2].map(|count| synthetic_batch(&graph, count, 32, 64)));
+    let gradients = |before: usize| {
+        let mut engine = trainer(&gpu, SINGLE, &trial);
+        (0..before).for_each(|_| engine.accumulate(&full).unwrap());
+        engine.clear_gradients().and_then(|()| engine.accumulate(&short)).unwrap();
+        engine.state().unwrap().gradients
+    };
+    assert!(gradients(3) == gradients(0));
 }
 
 #[test]
