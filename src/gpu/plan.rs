@@ -3,7 +3,7 @@
 use super::layout::{Layout, Unit};
 use super::slots::{Slots, Tensor};
 use super::steps::{Place, Step};
-use crate::kernels::queue::Format;
+use crate::kernels::format::Format;
 use crate::kernels::spatial::Source;
 use crate::types::graph::{Graph, NodeId, Op};
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::kernels::queue::Format;
+use crate::kernels::format::Format;
 use crate::kernels::tile::{Filter, Pass, Product, Tile};
 use crate::kernels::view::Grid;
 use crate::types::{atomic, folders};

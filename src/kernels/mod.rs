@@ -7,6 +7,8 @@ pub mod check;
 pub mod conv;
 pub mod cpu;
 mod criteria;
+mod faults;
+pub mod format;
 mod gemm;
 pub mod loss;
 pub mod norm;

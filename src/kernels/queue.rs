@@ -13,89 +13,15 @@ use bytemuck::Pod;
 use cubecl::MemoryAllocationMode;
 use cubecl::bytes::Bytes;
 use cubecl::client::{Client, Graph};
-use cubecl::features::TypeUsage;
 use cubecl::future::block_on;
-use cubecl::ir::{ElemType, FloatKind, UIntKind};
-use cubecl::server::{Handle, ServerError};
+use cubecl::server::Handle;
 use cubecl::wgpu::{AutoCompiler, WgpuServer};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::faults::{describe, guarded};
+use super::format::Format;
 use crate::error::{Error, ErrorKind, Result};
-
-const F16: ElemType = ElemType::Float(FloatKind::F16);
-const F32: ElemType = ElemType::Float(FloatKind::F32);
-const U32: ElemType = ElemType::UInt(UIntKind::U32);
-
-/// The product that a device's matrix units compute: f16 operands, f32 sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MatrixUnits {
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    /// The driver may run a kernel at any plane width in this range.
-    pub narrowest_plane: usize,
-    pub widest_plane: usize,
-}
-
-impl MatrixUnits {
-    /// The matrix kernels keep f16 operands in untyped shared memory, which only SPIR-V can load fragments from.
-    pub fn of(client: &Client) -> Option<Self> {
-        let hardware = &client.properties().hardware;
-        let fits = |side: u32| matches!(side, 8 | 16);
-        let shapes = client.features().matmul.cmma.iter();
-        let usable = shapes.filter(|it| (it.a_type, it.b_type, it.cd_type) == (F16, F16, F32));
-        let best = usable.filter(|it| fits(it.m) && fits(it.n) && fits(it.k)).max_by_key(|it| it.m * it.n * it.k)?;
-        (client.name().contains("spirv") && hardware.plane_size_max <= 64).then_some(Self {
-            m: best.m as usize,
-            n: best.n as usize,
-            k: best.k as usize,
-            narrowest_plane: hardware.plane_size_min as usize,
-            widest_plane: hardware.plane_size_max as usize,
-        })
-    }
-}
-
-/// How activations are stored and multiplied. Sums are always f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Format {
-    Single,
-    Half,
-    Matrix(MatrixUnits),
-}
-
-impl Format {
-    /// What a device can run, best first.
-    pub fn offered(client: &Client) -> Vec<Self> {
-        let usage = client.properties().type_usage(F16);
-        let half = usage.contains(TypeUsage::Arithmetic) && usage.contains(TypeUsage::Buffer);
-        let matrix = MatrixUnits::of(client).filter(|_| half).map(Self::Matrix);
-        [matrix, half.then_some(Self::Half), Some(Self::Single)].into_iter().flatten().collect()
-    }
-
-    /// Bytes in one activation.
-    pub fn bytes(self) -> usize {
-        if self == Self::Single { 4 } else { 2 }
-    }
-
-    /// Channels in one of a convolution's loads. Channel counts are padded to a multiple of it.
-    pub fn lanes(self) -> usize {
-        if matches!(self, Self::Matrix(_)) { 8 } else { 4 }
-    }
-
-    pub(super) fn float(self) -> ElemType {
-        if self == Self::Single { F32 } else { F16 }
-    }
-
-    /// What a convolution loads, and what it keeps in shared memory. Pairs of f16 travel as u32, because a vector
-    /// has four elements at most and the widest load is 16 bytes.
-    pub(super) fn operands(self) -> [ElemType; 2] {
-        match self {
-            Self::Matrix(_) => [U32, U32],
-            _ => [self.float(), F32],
-        }
-    }
-}
 
 /// All work shares one stream, so that it stays in order whichever thread queues it.
 static STREAM: LazyLock<StreamId> = LazyLock::new(StreamId::allocate);
@@ -375,33 +301,4 @@ impl Queue {
 
 fn prefix(buffer: &Handle, bytes: usize) -> Handle {
     buffer.clone().offset_end(buffer.size_in_used() - bytes.next_multiple_of(4) as u64)
-}
-
-/// wgpu panics on some faults, and CubeCL passes the panic on to the thread that waits for the device.
-fn guarded<T>(call: impl FnOnce() -> Result<T, ServerError>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(call)) {
-        Ok(result) => result.map_err(describe),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            let text = text.unwrap_or("no reason given");
-            Err(fault(text.to_lowercase().contains("lost"), text))
-        }
-    }
-}
-
-fn describe(error: ServerError) -> Error {
-    fault(error.is_device_poisoned(), &error.to_string())
-}
-
-fn fault(lost: bool, reason: &str) -> Error {
-    tracing::debug!("GPU fault: {reason}");
-    let lines = reason.lines().map(str::trim).filter(|line| !line.is_empty());
-    let reason = lines.take(6).collect::<Vec<_>>().join(" ");
-    if lost {
-        Error::new(ErrorKind::DeviceLost, format!("the GPU was reset or removed: {reason}"))
-    } else if reason.to_lowercase().contains("out of memory") {
-        Error::new(ErrorKind::OutOfMemory, format!("the GPU is out of memory: {reason}"))
-    } else {
-        Error::failed(format!("the GPU failed: {reason}; update its driver, and run `yolotrain doctor`"))
-    }
 }

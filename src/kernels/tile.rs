@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::queue::Format;
+use super::format::Format;
 use super::view::Grid;
 
 /// The three products of a convolution.

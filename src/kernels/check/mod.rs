@@ -16,7 +16,8 @@ use rand::{RngExt, SeedableRng};
 pub use conv::ConvCase;
 pub use layers::{normalisation, resampling};
 
-use super::queue::{Format, Queue};
+use super::format::Format;
+use super::queue::Queue;
 use super::view::{Grid, View};
 use crate::error::Result;
 
