@@ -117,7 +117,7 @@ pub fn matmul(gpu: &Gpu, path: Path, a: &[f32], b: &[f32], [m, n, k]: [usize; 3]
     assert!(a.len() == m * k && b.len() == n * k && n % lanes == 0 && k % lanes == 0, "sides must be whole vectors");
     let filter = Filter { inputs: k, outputs: n, kernel: 1, stride: 1, pad: 0 };
     let product = Product { pass: Pass::Forward, filter, grid: Grid { batch: 1, height: 1, width: m } };
-    let tile = Tile::by_rule(queue.format, product, queue.shared_memory());
+    let tile = Tile::by_rule(queue.format, product.pass, filter, queue.shared_memory());
     let turned: Vec<f32> = (0..k * n).map(|index| b[index % n * k + index / n]).collect();
     let (left, right) = (queue.upload_activations(a)?, queue.upload_activations(&turned)?);
     let result = queue.allocate(m * n * queue.format.bytes())?;

@@ -48,7 +48,8 @@ fn frozen_layers_have_no_backward_steps_and_free_their_memory() {
         backward.map(|unit| graph.nodes[program.layout.units[unit].parts[0].node].layer).min()
     };
     assert_eq!([first_layer(&whole), first_layer(&frozen)], [Some(0), Some(10)]);
-    let bytes = |program: &Program| program.plan.slots.largest.iter().map(|it| it.size(tuning::TYPICAL)).sum::<usize>();
+    let images = Grid { batch: 16, height: 640, width: 640 };
+    let bytes = |program: &Program| program.plan.slots.largest.iter().map(|it| it.size(images)).sum::<usize>();
     assert!(bytes(&frozen) < bytes(&whole) * 3 / 4);
 }
 

@@ -14,9 +14,6 @@ use crate::kernels::tile::{Filter, Pass, Product, Tile};
 use crate::kernels::view::Grid;
 use crate::types::{atomic, folders};
 
-/// The batch that the rule picks tiles for.
-pub const TYPICAL: Grid = Grid { batch: 16, height: 640, width: 640 };
-
 /// One product of one convolution, on any batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Shape {
@@ -70,7 +67,7 @@ impl Tiles {
     }
 
     pub fn of(&self, shape: Shape) -> Tile {
-        let by_rule = || Tile::by_rule(self.format, shape.on(TYPICAL), self.shared_memory);
+        let by_rule = || Tile::by_rule(self.format, shape.pass, shape.filter, self.shared_memory);
         self.saved.get(&shape).copied().unwrap_or_else(by_rule)
     }
 }

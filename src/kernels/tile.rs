@@ -39,6 +39,11 @@ impl Filter {
         self.depth() * self.outputs
     }
 
+    /// Columns of the pass's result.
+    fn columns(self, pass: Pass) -> usize {
+        if pass == Pass::DataGradient { self.inputs } else { self.outputs }
+    }
+
     pub(super) fn pointwise(self) -> bool {
         (self.kernel, self.stride) == (1, 1)
     }
@@ -60,11 +65,8 @@ impl Product {
 
     /// Rows and columns of the result. A strided data gradient is one such product per position in the stride.
     pub(super) fn sides(self) -> (usize, usize) {
-        match self.pass {
-            Pass::Forward => (self.grid.pixels(), self.filter.outputs),
-            Pass::DataGradient => (self.grid.pixels(), self.filter.inputs),
-            Pass::WeightGradient => (self.filter.depth(), self.filter.outputs),
-        }
+        let rows = if self.pass == Pass::WeightGradient { self.filter.depth() } else { self.grid.pixels() };
+        (rows, self.filter.columns(self.pass))
     }
 }
 
@@ -143,21 +145,21 @@ impl Tile {
     }
 
     /// The tile to use without a search: for each kind of shape, the best overall in a search on an NVIDIA H200.
-    pub fn by_rule(format: Format, product: Product, shared_memory: usize) -> Self {
-        let (m, n) = product.sides();
+    pub fn by_rule(format: Format, pass: Pass, filter: Filter, shared_memory: usize) -> Self {
+        let (n, deep) = (filter.columns(pass), filter.depth() > 512);
         // A tile 128 wide pays only if little of it hangs over the edge.
         let wide = 4 * n >= 3 * n.next_multiple_of(128);
         let largest = tile(128, 128, 64, 64, 32, 1);
         let split = |cubes, tile| Self { cubes, ..tile };
-        match (matches!(format, Format::Matrix(_)), product.pass == Pass::WeightGradient) {
+        match (matches!(format, Format::Matrix(_)), pass == Pass::WeightGradient) {
             (true, true) if n <= 32 => split(512, tile(128, 32, 32, 32, 32, 1)),
-            (true, true) if wide && m > 512 => split(256, tile(128, 128, 32, 64, 64, 1)),
+            (true, true) if wide && deep => split(256, tile(128, 128, 32, 64, 64, 1)),
             (true, true) => split(256, tile(64, 64, 64, 32, 32, 1)),
             (true, false) if n <= 32 => tile(128, 32, 32, 32, 32, 1),
-            (true, false) if wide && largest.fits(format, product.pass, shared_memory) => largest,
+            (true, false) if wide && largest.fits(format, pass, shared_memory) => largest,
             (true, false) => tile(64, 64, 32, 32, 32, 1),
             (false, true) if n <= 32 => split(512, tile(64, 32, 16, 8, 4, 1)),
-            (false, true) if wide => split(if m > 512 { 512 } else { 256 }, tile(64, 128, 16, 8, 8, 2)),
+            (false, true) if wide => split(if deep { 512 } else { 256 }, tile(64, 128, 16, 8, 8, 2)),
             (false, true) => split(512, tile(64, 64, 16, 8, 4, 1)),
             (false, false) if n <= 32 => tile(128, 32, 16, 8, 4, 1),
             (false, false) => tile(64, 64, 16, 8, 4, 1),

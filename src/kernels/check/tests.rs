@@ -29,7 +29,7 @@ fn convolutions_equal_their_twin_on_odd_filters_and_sizes() {
         let case = ConvCase::new(filter, grid);
         for (queue, pass) in queues.iter().flat_map(|queue| Pass::ALL.map(|pass| (queue, pass))) {
             let product = Product { pass, filter, grid };
-            let tile = Tile::by_rule(queue.format, product, queue.shared_memory());
+            let tile = Tile::by_rule(queue.format, pass, filter, queue.shared_memory());
             assert_passes(case.difference(queue, pass, tile).unwrap(), queue, product);
         }
     }
