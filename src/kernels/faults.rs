@@ -22,12 +22,16 @@ pub fn describe(error: ServerError) -> Error {
     fault(error.is_device_poisoned(), &error.to_string())
 }
 
-fn fault(lost: bool, reason: &str) -> Error {
+pub fn lost(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::DeviceLost, format!("the GPU was reset or removed: {cause}"))
+}
+
+fn fault(is_lost: bool, reason: &str) -> Error {
     tracing::debug!("GPU fault: {reason}");
     let lines = reason.lines().map(str::trim).filter(|line| !line.is_empty());
     let reason = lines.take(6).collect::<Vec<_>>().join(" ");
-    if lost {
-        Error::new(ErrorKind::DeviceLost, format!("the GPU was reset or removed: {reason}"))
+    if is_lost {
+        lost(reason)
     } else if reason.to_lowercase().contains("out of memory") {
         Error::new(ErrorKind::OutOfMemory, format!("the GPU is out of memory: {reason}"))
     } else {

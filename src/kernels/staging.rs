@@ -8,6 +8,7 @@ use std::sync::mpsc::{Receiver, channel};
 use cubecl::server::Handle;
 use wgpu::{Buffer, BufferAsyncError, BufferUsages, MapMode, PollType, SubmissionIndex};
 
+use super::faults::lost;
 use super::queue::Queue;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -59,8 +60,4 @@ impl Staging {
             Some(_) => Err(Error::new(ErrorKind::OutOfMemory, format!("no room to upload {} MiB", size >> 20))),
         }
     }
-}
-
-fn lost(cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::DeviceLost, format!("the GPU was reset or removed: {cause}"))
 }

@@ -24,7 +24,7 @@ pub use pictures::{BoxMark, draw_boxes, plot_evolution};
 pub use progress::Bar;
 pub use reporter::Reporter;
 pub use summary::{introduce, print_validation, save_validation};
-pub use words::{command_line, printable};
+pub use words::{command_line, memory, printable};
 
 use crate::error::{Error, Result};
 

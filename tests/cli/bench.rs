@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
+use crate::devices::adapter;
 use crate::harness::Scratch;
-use crate::support;
 
 const SMALL: [&str; 7] = ["bench", "--cfg", "one.yaml", "--imgsz", "64", "--batch-size", "1"];
 
@@ -31,11 +31,9 @@ fn without_a_gpu_it_times_the_loader_and_cpu_inference_and_cannot_tune() {
 #[test]
 fn tuning_saves_the_fastest_tiles_and_later_runs_use_them() {
     let scratch = with_model();
-    let listing: Value = serde_json::from_str(&scratch.run(&["devices", "--json"]).succeeded().stdout).unwrap();
-    if listing["devices"][0].is_null() {
-        return support::skip("no adapter");
-    }
-    let on_gpu = ["--device", "0", "--no-amp", "--only", "step,layers"];
+    let Some(adapter) = adapter(&scratch, "adapter", |_| true) else { return };
+    let index = adapter["index"].to_string();
+    let on_gpu = ["--device", &index, "--no-amp", "--only", "step,layers"];
     let tuned = report(&scratch, &[&on_gpu[..], &["--tune"]].concat());
     let later = report(&scratch, &on_gpu);
     let [searches, layers] = [&tuned["tuning"], &later["layers"]].map(|list| list.as_array().unwrap());

@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::gpu::{Cost, Layer, Search};
 use crate::kernels::check::Difference;
 use crate::kernels::tile::{Pass, Product};
+use crate::report::memory;
 use crate::train::verify::Verdict;
 
 #[derive(Default, Serialize)]
@@ -163,7 +164,7 @@ impl fmt::Display for Report {
         if let Some(StepLine { line, images_per_second, memory_bytes }) = &self.step {
             heading(f, "Step")?;
             writeln!(f, "{line}\n\nWith uploads and updates: {images_per_second:.1} images/s")?;
-            writeln!(f, "GPU memory: {:.2} GiB", *memory_bytes as f64 / f64::from(1 << 30))?;
+            writeln!(f, "GPU memory: {}", memory(*memory_bytes))?;
         }
         let loader = format!("Loader on {}", self.data.as_deref().unwrap_or_default());
         for (title, rate) in [(&*loader, &self.loader), ("CPU inference", &self.cpu_inference)] {
