@@ -7,7 +7,7 @@ use cubecl::ir::{ElemType, FloatKind};
 use cubecl::wgpu::{RuntimeOptions, WgpuSetup};
 
 use super::choice::Listed;
-use super::{Api, Description, Gpu, kernel_cache, wgsl};
+use super::{Api, Description, Gpu, wgsl};
 use crate::error::{Error, Result};
 
 pub struct Adapter {
@@ -49,7 +49,6 @@ impl Adapter {
     }
 
     pub fn open(&self, index: usize) -> Result<Gpu> {
-        let keeper = kernel_cache::start();
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         let gpu = match &*opened {
             Some(gpu) => gpu,
@@ -59,7 +58,7 @@ impl Adapter {
                 Error::failed(format!("cannot open {name} through {}: {cause}; {cure}", self.api))
             })?),
         };
-        let mut gpu = Gpu { _keeper: Some(keeper), ..gpu.clone() };
+        let mut gpu = gpu.clone();
         gpu.description.index = index;
         Ok(gpu)
     }
@@ -94,7 +93,7 @@ impl Adapter {
             matrix_units: matrices.any(|unit| (unit.a_type, unit.b_type, unit.cd_type) == (half, half, single)),
             ..Description::new(&info, self.api)
         };
-        Ok(Gpu { client, wgpu, description: Box::new(description), _keeper: None })
+        Ok(Gpu { client, wgpu, description: Box::new(description) })
     }
 
     /// A device with the extensions that CubeCL's native compiler for the API needs, else one for WGSL.

@@ -3,7 +3,6 @@
 mod adapters;
 mod choice;
 mod description;
-mod kernel_cache;
 mod saved;
 mod wgsl;
 
@@ -11,7 +10,6 @@ use std::sync::Arc;
 
 pub use choice::no_gpu_cure;
 pub use description::{Api, Description, Kind};
-pub use kernel_cache::build_id;
 pub use saved::Saved;
 
 use crate::error::Result;
@@ -42,7 +40,6 @@ pub struct Gpu {
     /// What the client runs on.
     pub wgpu: Arc<(wgpu::Device, wgpu::Queue)>,
     pub description: Box<Description>,
-    _keeper: Option<Arc<kernel_cache::Keeper>>,
 }
 
 impl std::fmt::Display for Compute {
@@ -52,6 +49,12 @@ impl std::fmt::Display for Compute {
             Self::Gpu(gpu) => gpu.description.fmt(f),
         }
     }
+}
+
+/// Names this very executable, since kernels change between builds of one version.
+pub fn build_id() -> String {
+    let stamp = std::env::current_exe().and_then(std::fs::metadata).map(|file| (file.len(), file.modified().ok()));
+    format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), xxhash_rust::xxh3::xxh3_64(format!("{stamp:?}").as_bytes()))
 }
 
 /// Opens what `request` asks for, and warns if that is no real GPU though the user may think so.

@@ -19,9 +19,10 @@ pub fn agent(address: &str) -> Result<Agent> {
         let cure = "give --mirror or YOLOTRAIN_MIRROR one that starts with http:// or https://";
         return Err(Error::input(format!("{}: not a web address; {cure}", without_password(address))));
     };
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
     let config = Agent::config_builder()
         .proxy(proxy(scheme, &variable)?)
-        .tls_config(TlsConfig::builder().root_certs(roots()?).build())
+        .tls_config(tls.root_certs(roots()?).build())
         .user_agent(concat!("yolotrain/", env!("CARGO_PKG_VERSION")))
         // Ranges count the bytes as they are sent.
         .accept_encoding("identity")

@@ -19,6 +19,11 @@ pub fn train<'a>(more: &[&'a str]) -> Vec<&'a str> {
     usual.split(' ').chain(["--weights", ""]).chain(more.iter().copied()).collect()
 }
 
+/// The program under test: the one just built, or the one that `YOLOTRAIN_TEST_PROGRAM` names, such as an installed one.
+pub fn program() -> String {
+    std::env::var("YOLOTRAIN_TEST_PROGRAM").unwrap_or_else(|_| env!("CARGO_BIN_EXE_yolotrain").into())
+}
+
 impl Scratch {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
@@ -77,7 +82,8 @@ impl Scratch {
 
     /// The same, started by a `launcher` with its arguments.
     pub fn command_under(&self, launcher: &[&str], args: &[&str]) -> Command {
-        let words = [launcher, &[env!("CARGO_BIN_EXE_yolotrain")], args].concat();
+        let program = program();
+        let words = [launcher, &[&program], args].concat();
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).current_dir(self.0.path()).stdin(Stdio::null());
         command.env("YOLOTRAIN_CACHE_DIR", self.path("cache")).env("YOLOTRAIN_CONFIG_DIR", self.path("config"));
