@@ -3,6 +3,11 @@
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use crate::support::largest;
+
+/// The columns of `results.csv` that hold the training and validation losses.
+pub const LOSS_COLUMNS: [usize; 6] = [1, 2, 3, 8, 9, 10];
+
 /// A working folder with its own cache and configuration, removed on drop.
 pub struct Scratch(tempfile::TempDir);
 
@@ -66,13 +71,14 @@ impl Scratch {
     }
 
     /// The largest relative difference between the losses of two runs in `runs/train`, which both have `epochs`.
+    /// It is NaN if any loss is.
     #[track_caller]
     pub fn loss_difference(&self, one: &str, other: &str, epochs: usize) -> f64 {
         let [one, other] = [one, other].map(|run| self.table(&format!("runs/train/{run}/results.csv")));
         assert_eq!((one.len(), other.len()), (epochs, epochs));
-        let losses =
-            one.iter().zip(&other).flat_map(|(a, b)| [1, 2, 3, 8, 9, 10].map(|at| (a[at] / b[at] - 1.0).abs()));
-        losses.fold(0.0, f64::max)
+        // Equal losses may both be zero.
+        let difference = |a: f64, b: f64| if a - b == 0.0 { 0.0 } else { (a / b - 1.0).abs() };
+        largest(one.iter().zip(&other).flat_map(|(a, b)| LOSS_COLUMNS.map(|at| difference(a[at], b[at]))))
     }
 
     /// The binary, set to run here and never to reach the network.
@@ -85,10 +91,15 @@ impl Scratch {
         let program = program();
         let words = [launcher, &[&program], args].concat();
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).current_dir(self.0.path()).stdin(Stdio::null());
-        command.env("YOLOTRAIN_CACHE_DIR", self.path("cache")).env("YOLOTRAIN_CONFIG_DIR", self.path("config"));
-        command.env("YOLOTRAIN_OFFLINE", "1");
+        self.confine(command.args(&words[1..]));
         command
+    }
+
+    /// Sets any command to run here, with this folder's cache and configuration, and offline.
+    pub fn confine<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        command.current_dir(self.0.path()).stdin(Stdio::null()).env_remove("YOLOTRAIN_DATASETS_DIR");
+        command.env("YOLOTRAIN_CACHE_DIR", self.path("cache")).env("YOLOTRAIN_CONFIG_DIR", self.path("config"));
+        command.env("YOLOTRAIN_OFFLINE", "1")
     }
 
     pub fn run(&self, args: &[&str]) -> Outcome {
@@ -118,4 +129,14 @@ impl Outcome {
         }
         self
     }
+}
+
+#[test]
+fn a_loss_that_is_not_a_number_equals_no_other() {
+    let scratch = Scratch::new();
+    for (run, loss) in [("one", "1"), ("two", "2"), ("broken", "nan")] {
+        scratch.write(&format!("runs/train/{run}/results.csv"), format!("header\n0,1,{loss},0,0,0,0,0,1,1,1\n"));
+    }
+    assert_eq!(scratch.loss_difference("two", "one", 1), 1.0);
+    assert!(scratch.loss_difference("broken", "one", 1).is_nan());
 }

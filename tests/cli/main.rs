@@ -10,6 +10,7 @@ mod harness;
 mod interruptions;
 mod library;
 mod models;
+mod promises;
 #[cfg(all(target_os = "linux", feature = "mpi"))]
 mod ranks;
 mod reports;

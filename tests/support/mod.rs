@@ -20,3 +20,22 @@ pub fn shared(path: &str) -> Option<PathBuf> {
     }
     Some(path)
 }
+
+/// A path in `tests/fixtures`.
+pub fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(path)
+}
+
+/// The largest of some errors. It is NaN if any is, where a fold with `f64::max` would drop that one.
+#[track_caller]
+pub fn largest(errors: impl IntoIterator<Item = f64>) -> f64 {
+    errors.into_iter().reduce(|most, next| if next > most || next.is_nan() { next } else { most }).expect("no values")
+}
+
+#[test]
+fn the_largest_error_is_nan_wherever_one_stands() {
+    assert_eq!(largest([0.1, 0.3, 0.2]), 0.3);
+    for errors in [[f64::NAN, 0.1, 0.2], [0.1, -f64::NAN, 0.2], [0.1, 0.2, f64::NAN]] {
+        assert!(largest(errors).is_nan(), "{errors:?}");
+    }
+}
