@@ -1,7 +1,7 @@
-"""Checks `yolotrain export` against YOLOv5's reference values.
+"""Checks `yolotrain export` against reference values: those in tests/fixtures, or YOLOv5's in the given folder.
 
 pip install onnx onnxruntime opencv-python-headless safetensors
-python scripts/check_export.py target/release/yolotrain ../shared
+python scripts/check_export.py target/release/yolotrain [../shared]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,17 @@ Array = NDArray[Any]
 Export = Callable[..., Path]
 Checks = Iterator[tuple[str, bool]]
 TOLERANCE = 0.005
+FIXTURE = Path(__file__).resolve().parent.parent / "tests/fixtures/yolov5"
+
+
+@dataclass
+class Reference:
+    weights: Path
+    # Holds forward.safetensors and step.json.
+    folder: Path
+    entries: int
+    classes: int
+    first_and_last_name: tuple[str, str]
 
 
 def open_session(path: Path) -> Any:
@@ -44,19 +56,19 @@ def close(what: str, found: Array, expected: Array) -> tuple[str, bool]:
     return f"{what}: largest error {error:.2g}", error <= TOLERANCE
 
 
-def check_onnx(export: Export, reference: Path) -> Checks:
-    forward = load_file(reference / "forward.safetensors")
+def check_onnx(export: Export, reference: Reference) -> Checks:
+    forward = load_file(reference.folder / "forward.safetensors")
     images, decoded = forward["images"].astype(np.float32) / 255, forward["decoded"]
     runtime = f"ONNX Runtime {onnxruntime.__version__}"
 
-    path = export("fixed.onnx", "--imgsz", "128")
+    path = export("fixed.onnx", "--imgsz", *map(str, images.shape[2:]))
     fixed = open_session(path)
     rows = np.concatenate([infer(fixed, image[None]) for image in images])
     yield close(f"{runtime}, fixed", rows, decoded)
     metadata = fixed.get_modelmeta().custom_metadata_map
     names = ast.literal_eval(metadata["names"])
-    found = metadata["stride"], len(names), names[0], names[79]
-    yield "metadata", found == ("32", 80, "person", "toothbrush")
+    found = metadata["stride"], len(names), names[0], names[len(names) - 1]
+    yield "metadata", found == ("32", reference.classes, *reference.first_and_last_name)
 
     network = cv2.dnn.readNetFromONNX(str(path))
     network.setInput(images[:1])
@@ -64,7 +76,7 @@ def check_onnx(export: Export, reference: Path) -> Checks:
 
     dynamic = open_session(export("dynamic.onnx", "--dynamic"))
     yield close(f"{runtime}, dynamic", infer(dynamic, images), decoded)
-    # The reference is square, so it cannot tell x from y in the grid.
+    # A square reference cannot tell x from y in the grid.
     crop = np.ascontiguousarray(images[:1, :, 32:96])
     rows = infer(dynamic, crop)
     wide = open_session(export("wide.onnx", "--imgsz", "64", "128"))
@@ -74,37 +86,42 @@ def check_onnx(export: Export, reference: Path) -> Checks:
     yield "centres lie at their cells", bool(np.abs(centres - cells).max() <= 1)
 
 
-def check_safetensors(export: Export, reference: Path) -> Checks:
+def check_safetensors(export: Export, reference: Reference) -> Checks:
     path = export("weights.safetensors")
-    tensors, step = load_file(path), json.loads((reference / "step.json").read_text())
-    named = len(tensors) == 349 and set(step["grad_norms"]) <= set(tensors)
-    yield "safetensors: 349 entries, under YOLOv5's names", named
+    tensors, step = load_file(path), json.loads((reference.folder / "step.json").read_text())
+    named = len(tensors) == reference.entries and set(step["grad_norms"]) <= set(tensors)
+    yield f"safetensors: {reference.entries} entries, under YOLOv5's names", named
     norms = step["start_norms"]
     found = [np.linalg.norm(tensors[name]) for name in norms]
     yield "safetensors: norms", np.allclose(found, list(norms.values()), rtol=1e-5)
     with safe_open(path, "np") as file:
         metadata = file.metadata()
     counts = json.loads(metadata["yaml"])["nc"], len(json.loads(metadata["names"]))
-    yield "safetensors: metadata", counts == (80, 80)
+    yield "safetensors: metadata", counts == (reference.classes, reference.classes)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
-    parser.add_argument("shared", type=Path, help="holds weights/ and reference/")
+    parser.add_argument("shared", type=Path, nargs="?", help="holds weights/ and reference/")
     args = parser.parse_args()
+    if args.shared:
+        names = ("person", "toothbrush")
+        reference = Reference(args.shared / "weights/yolov5n.pt", args.shared / "reference", 349, 80, names)
+    else:
+        reference = Reference(FIXTURE / "weights.pt", FIXTURE, 127, 3, ("class0", "class2"))
 
     failures = 0
     with tempfile.TemporaryDirectory() as folder:
 
         def export(name: str, *flags: str) -> Path:
-            path, weights = Path(folder, name), args.shared / "weights/yolov5n.pt"
-            command = [args.binary.resolve(), "export", "--weights", weights, *flags]
+            path = Path(folder, name)
+            command = [args.binary.resolve(), "export", "--weights", reference.weights, *flags]
             subprocess.run([*command, "--output", path], check=True)
             return path
 
         for check in (check_onnx, check_safetensors):
-            for what, passed in check(export, args.shared / "reference"):
+            for what, passed in check(export, reference):
                 print("PASS" if passed else "FAIL", what, flush=True)
                 failures += not passed
     return 1 if failures else 0

@@ -1,8 +1,10 @@
 """Checks `yolotrain detect` on video with the real ffmpeg and ffprobe on the PATH.
 
-    python scripts/check_video.py target/release/yolotrain yolov5n.pt zebra.jpg zebra
+    python scripts/check_video.py target/release/yolotrain
+    python scripts/check_video.py target/release/yolotrain yolov5n.pt zebra.jpg zebra --imgsz 192
 
-The last two arguments are a photo and a class that the model finds in it.
+The optional arguments are a model, a photo and the class that the model is surest of in it. Without them it takes a
+model and a picture from tests/fixtures.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+FIXTURES = Path(__file__).resolve().parent.parent / "tests/fixtures/released"
 
 
 def ffmpeg(*arguments: str | Path) -> None:
@@ -36,9 +40,11 @@ def probe(video: Path) -> tuple[Any, ...]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("binary", "weights", "photo"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("name")
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("weights", type=Path, nargs="?", default=FIXTURES / "run/weights/best.mpk")
+    parser.add_argument("photo", type=Path, nargs="?", default=FIXTURES / "images/0.png")
+    parser.add_argument("name", nargs="?", default="square")
+    parser.add_argument("--imgsz", default="128")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
@@ -57,7 +63,7 @@ def main() -> int:
         sound = folder / "sound.mp4"
         ffmpeg("-f", "lavfi", "-i", "sine=d=0.1", sound)
 
-        command = [args.binary.resolve(), "detect", "--weights", args.weights, "--imgsz", "192", "--device", "cpu"]
+        command = [args.binary.resolve(), "detect", "--weights", args.weights, "--imgsz", args.imgsz, "--device", "cpu"]
         command += ["--project", folder, "--json", "--vid-stride", "2"]
         command += ["--source", plain, broken, turned, sound]
         found = json.loads(subprocess.check_output(command))

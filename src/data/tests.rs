@@ -250,8 +250,9 @@ fn a_fraction_is_spread_over_the_training_split() {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn validation_batches_of_coco128_have_the_reference_shapes() {
-    let Some(data) = crate::support::shared("datasets/coco128/data.yaml") else { return };
+    let data = crate::support::shared("datasets/coco128/data.yaml");
     let dataset =
         Dataset::load(&DataConfig::open(&data).unwrap(), &[Task::Val], &ScanOptions::default(), QUIET).unwrap();
     let split = dataset.split(Task::Val);

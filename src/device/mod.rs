@@ -99,11 +99,10 @@ pub fn resolve(request: &Request) -> Result<Option<Description>> {
 
 /// One adapter for all the tests of a process: a GPU if there is one, else software Vulkan.
 #[cfg(test)]
-pub fn test_gpu() -> Option<Gpu> {
+pub fn test_gpu() -> Gpu {
     let listed = choice::list(None, &adapters::descriptions, |_| false).unwrap();
     let Some(best) = listed.iter().min_by_key(|listed| listed.description.kind) else {
-        crate::support::skip("no GPU and no software Vulkan driver");
-        return None;
+        crate::support::lacking("a GPU or a software adapter")
     };
-    Some(Adapter::of(best).open(best.description.index).unwrap())
+    Adapter::of(best).open(best.description.index).unwrap()
 }

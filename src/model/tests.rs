@@ -159,8 +159,8 @@ fn fresh_weights_follow_the_seed_and_start_at_the_priors() {
     let (spec, graph) = built(TINY).unwrap();
     let weights = fresh_weights(&spec, &graph, 1);
     assert!(weights == fresh_weights(&spec, &graph, 1) && weights != fresh_weights(&spec, &graph, 2));
-    let largest = weights["model.0.conv.weight"].values.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
-    assert!((0.99..=1.0).contains(&(largest * 108_f32.sqrt())));
+    let largest = crate::support::largest(weights["model.0.conv.weight"].values.iter().map(|value| value.abs().into()));
+    assert!((0.99..=1.0).contains(&(largest * 108_f64.sqrt())));
     let bias = &weights["model.14.m.0.bias"].values[85..];
     for (field, prior) in [(0, 1.0), (4, 8.0 / 6400.0), (5, 0.6 / 79.0)] {
         assert!((bias[field] - f32::ln(prior)).abs() <= 32_f32.sqrt().recip());

@@ -29,9 +29,10 @@ fn without_a_gpu_it_times_the_loader_and_cpu_inference_and_cannot_tune() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn tuning_saves_the_fastest_tiles_and_later_runs_use_them() {
     let scratch = with_model();
-    let Some(adapter) = adapter(&scratch, "adapter", |_| true) else { return };
+    let adapter = adapter(&scratch, "adapter", |_| true);
     let index = adapter["index"].to_string();
     let on_gpu = ["--device", &index, "--no-amp", "--only", "step,layers"];
     let tuned = report(&scratch, &[&on_gpu[..], &["--tune"]].concat());

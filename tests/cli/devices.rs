@@ -19,14 +19,11 @@ fn listing(scratch: &Scratch) -> Value {
     serde_json::from_str(&scratch.run(&["devices", "--json"]).succeeded().stdout).unwrap()
 }
 
-/// The first adapter that `wanted` accepts. Skips the test if there is none.
-pub fn adapter(scratch: &Scratch, what: &str, wanted: impl Fn(&Value) -> bool) -> Option<Value> {
+/// The first adapter that `wanted` accepts. Fails the test if there is none.
+pub fn adapter(scratch: &Scratch, what: &str, wanted: impl Fn(&Value) -> bool) -> Value {
     let listing = listing(scratch);
     let found = listing["devices"].as_array().unwrap().iter().find(|it| it["error"].is_null() && wanted(it));
-    if found.is_none() {
-        support::skip(&format!("no {what}"));
-    }
-    found.cloned()
+    found.unwrap_or_else(|| support::lacking(what)).clone()
 }
 
 fn doctor(scratch: &Scratch, adapter: &Value) -> Command {
@@ -44,27 +41,30 @@ fn without_a_gpu_each_command_gives_the_cure() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn an_unknown_device_is_an_error_that_lists_the_known_ones() {
     let scratch = Scratch::new();
-    let Some(known) = adapter(&scratch, "adapter", |_| true) else { return };
+    let known = adapter(&scratch, "adapter", |_| true);
     scratch.run(&["doctor", "--device", "voodoo"]).failed(2, &["voodoo", known["name"].as_str().unwrap(), "cpu"]);
     let foreign = if cfg!(target_os = "macos") { "dx12" } else { "metal" };
     scratch.run(&["doctor", "--api", foreign]).failed(2, &["--api", "does not exist on this system"]);
 }
 
 #[test]
+#[cfg_attr(not(has_software_adapter), ignore = "needs a software adapter")]
 fn auto_never_takes_a_software_adapter() {
     let scratch = Scratch::new();
-    let Some(software) = adapter(&scratch, "software adapter", |it| it["kind"] == "software") else { return };
+    let software = adapter(&scratch, "software adapter", |it| it["kind"] == "software");
     assert_eq!(software["auto"], false);
     assert_ne!(listing(&scratch)["auto"], software["index"]);
     assert!(scratch.run(&["devices"]).succeeded().stdout.contains("not a GPU"));
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_choice_is_saved_survives_damage_and_is_forgotten() {
     let scratch = Scratch::new();
-    let Some(first) = adapter(&scratch, "adapter", |_| true) else { return };
+    let first = adapter(&scratch, "adapter", |_| true);
     scratch.run(&["devices", "--use", &first["name"].as_str().unwrap()[..6].to_uppercase()]).succeeded();
     assert_eq!(listing(&scratch)["saved"]["name"], first["name"]);
     scratch.write("config/device.json", "{\"name\": ");
@@ -74,9 +74,10 @@ fn a_choice_is_saved_survives_damage_and_is_forgotten() {
 }
 
 #[test]
+#[cfg_attr(not(has_vulkan), ignore = "needs a Vulkan driver")]
 fn two_doctors_at_once_pass_and_a_third_compiles_nothing() {
     let scratch = Scratch::new();
-    let Some(adapter) = adapter(&scratch, "SPIR-V adapter", |it| it["shader_language"] == "SPIR-V") else { return };
+    let adapter = adapter(&scratch, "SPIR-V adapter", |it| it["shader_language"] == "SPIR-V");
     let compiles = |log: &str| {
         let log = scratch.write(log, "");
         let report = Outcome::of(doctor(&scratch, &adapter).env("CUBECL_DEBUG_LOG", &log)).succeeded().stdout;
@@ -94,9 +95,10 @@ fn two_doctors_at_once_pass_and_a_third_compiles_nothing() {
 
 /// DX12 gets WGSL, which naga turns into HLSL: for shader model 5.1 with FXC, and for 6.2 or later, with f16, with DXC.
 #[test]
+#[cfg_attr(not(has_vulkan), ignore = "needs a Vulkan driver")]
 fn the_wgsl_kernels_are_right_and_become_hlsl() {
     let scratch = Scratch::new();
-    let Some(adapter) = adapter(&scratch, "Vulkan adapter", |it| it["api"] == "vulkan") else { return };
+    let adapter = adapter(&scratch, "Vulkan adapter", |it| it["api"] == "vulkan");
     let mut doctor = doctor(&scratch, &adapter);
     doctor.env("YOLOTRAIN_WGSL", "1").env("CUBECL_DEBUG_LOG", scratch.path("kernels.log"));
     assert!(Outcome::of(&mut doctor).succeeded().stdout.contains("WGSL"));
@@ -124,8 +126,9 @@ fn translate(source: &str) -> Result<(), Box<dyn std::error::Error>> {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn convert_writes_an_mpk_whose_damage_is_noticed() {
-    let Some(original) = support::shared("weights/yolov5n.pt") else { return };
+    let original = support::shared("weights/yolov5n.pt");
     let scratch = Scratch::new();
     scratch.write("mine.pt", std::fs::read(original).unwrap());
     let said = scratch.run(&["convert", "mine.mpk", "out/copy.mpk"]).succeeded();

@@ -252,8 +252,9 @@ fn a_file_of_the_wrong_size_or_hash_is_refused() {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn missing_release_weights_are_fetched_verified_converted_and_cached() {
-    let Some(release) = shared("weights/yolov5n.pt") else { return };
+    let release = shared("weights/yolov5n.pt");
     let (scratch, server) = (Scratch::new(), Server::of_file(std::fs::read(release).unwrap()));
     scratch.write("cache/weights/yolov5n.pt", "damaged");
     scratch.write("cache/weights/yolov5n.pt.part", "the start of another file");

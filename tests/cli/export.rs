@@ -1,12 +1,12 @@
 //! `export`, as a user runs it.
 
 use crate::harness::Scratch;
-use crate::support;
+use crate::trained::WEIGHTS;
 
-fn with_weights() -> Option<Scratch> {
+fn with_weights() -> Scratch {
     let scratch = Scratch::new();
-    scratch.write("my run/best.pt", std::fs::read(support::shared("weights/yolov5n.pt")?).unwrap());
-    Some(scratch)
+    scratch.write("my run/best.mpk", &*WEIGHTS);
+    scratch
 }
 
 fn holds(scratch: &Scratch, file: &str, text: &str) -> bool {
@@ -15,20 +15,20 @@ fn holds(scratch: &Scratch, file: &str, text: &str) -> bool {
 
 #[test]
 fn onnx_lands_beside_the_weights_with_its_sides_rounded_up() {
-    let Some(scratch) = with_weights() else { return };
-    let outcome = scratch.run(&["export", "--weights", "my run/best.pt", "--img", "100", "160"]).succeeded();
-    assert!(outcome.stdout.contains("80 classes, input 1x3x128x160"), "{}", outcome.stdout);
+    let scratch = with_weights();
+    let outcome = scratch.run(&["export", "--weights", "my run/best.mpk", "--img", "100", "160"]).succeeded();
+    assert!(outcome.stdout.contains("3 classes, input 1x3x128x160"), "{}", outcome.stdout);
     assert!(outcome.stderr.contains("multiple of 32"), "{}", outcome.stderr);
-    assert!(holds(&scratch, "my run/best.onnx", "{0: 'person', 1: 'bicycle', "));
+    assert!(holds(&scratch, "my run/best.onnx", "{0: 'disc', 1: 'square', 2: 'triangle'}"));
 }
 
 #[test]
 fn the_output_may_be_a_new_folder_or_a_name_that_implies_the_format() {
-    let Some(scratch) = with_weights() else { return };
-    scratch.run(&["export", "--weights", "my run/best.pt", "--dynamic", "--output", "out/"]).succeeded();
+    let scratch = with_weights();
+    scratch.run(&["export", "--weights", "my run/best.mpk", "--dynamic", "--output", "out/"]).succeeded();
     assert!(holds(&scratch, "out/best.onnx", "height"));
-    let outcome = scratch.run(&["export", "--weights", "my run/best.pt", "--output", "a/b.safetensors"]).succeeded();
-    assert!(outcome.stdout.contains("349 tensors") && holds(&scratch, "a/b.safetensors", "model.24.anchors"));
+    let outcome = scratch.run(&["export", "--weights", "my run/best.mpk", "--output", "a/b.safetensors"]).succeeded();
+    assert!(outcome.stdout.contains("115 tensors") && holds(&scratch, "a/b.safetensors", "model.14.anchors"));
 }
 
 #[test]

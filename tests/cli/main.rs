@@ -18,4 +18,5 @@ mod reports;
 mod running;
 #[path = "../support/mod.rs"]
 mod support;
+mod trained;
 mod training;

@@ -1,35 +1,33 @@
-//! `val` and `detect`, with the COCO-trained YOLOv5n.
+//! `val` and `detect`, with a tiny model that the tests train, and with the COCO-trained YOLOv5n.
 
 use serde_json::{Value, json};
 use yolotrain::{Detector, DetectorOptions, ErrorKind};
 
 use crate::harness::{Outcome, Scratch};
 use crate::support::shared;
+use crate::trained::{SIZE, Shape, WEIGHTS, picture};
 
-/// COCO images: a giraffe by a tree, and a zebra.
-const STEMS: [&str; 2] = ["000000000025", "000000000034"];
-
-/// A scratch folder with `n.pt`, and two images as the dataset `data.yaml`.
-fn scene() -> Option<Scratch> {
-    let (weights, coco) = (shared("weights/yolov5n.pt")?, shared("datasets/coco128")?);
+/// A scratch folder with the model `n.mpk`, and the dataset `data.yaml`: two discs in image 25, a square in image 34.
+fn scene() -> Scratch {
     let scratch = Scratch::new();
-    scratch.write("n.pt", std::fs::read(weights).unwrap());
-    for stem in STEMS {
-        for (folder, extension) in [("images", "jpg"), ("labels", "txt")] {
-            let file = std::fs::read(coco.join(format!("{folder}/train2017/{stem}.{extension}"))).unwrap();
-            scratch.write(&format!("{folder}/{stem}.{extension}"), file);
-        }
+    scratch.write("n.mpk", &*WEIGHTS);
+    std::fs::create_dir(scratch.path("images")).unwrap();
+    let discs = [(Shape::Disc, [20, 30, 90]), (Shape::Disc, [160, 70, 100])];
+    for (stem, shapes) in [("0025", &discs[..]), ("0034", &[(Shape::Square, [50, 40, 110])])] {
+        let (image, rows) = picture(shapes);
+        image.save(scratch.path(&format!("images/{stem}.jpg"))).unwrap();
+        scratch.write(&format!("labels/{stem}.txt"), rows);
     }
     scratch.write("data.yaml", format!("train: images\nval: images\nnames: {}\n", json!(names())));
-    Some(scratch)
+    scratch
 }
 
 fn names() -> Vec<String> {
-    (0..80).map(|class| format!("kind{class}")).collect()
+    (0..3).map(|class| format!("kind{class}")).collect()
 }
 
 fn arguments<'a>(subcommand: &'a str, flags: &'a str) -> Vec<&'a str> {
-    let common = [subcommand, "--weights", "n.pt", "--device", "cpu", "--imgsz", "192", "--project", "out"];
+    let common = [subcommand, "--weights", "n.mpk", "--device", "cpu", "--imgsz", "96", "--project", "out"];
     common.into_iter().chain(flags.split_whitespace()).collect()
 }
 
@@ -47,10 +45,22 @@ fn assert_near(value: &Value, expected: f64, tolerance: f64) {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn yolov5n_finds_the_zebra_in_a_photo() {
+    let (weights, photo) = (shared("weights/yolov5n.pt"), shared("datasets/coco128/images/train2017/000000000034.jpg"));
+    let flags = ["--weights", weights.to_str().unwrap(), "--source", photo.to_str().unwrap(), "--imgsz", "192"];
+    let outcome = Scratch::new().run(&[&arguments("detect", "--json")[..], &flags].concat()).succeeded();
+    let zebra = &parse(&outcome.stdout)["images"][0]["detections"][0];
+    assert_eq!((&zebra["name"], &zebra["class"]), (&json!("zebra"), &json!(22)));
+    for (side, label) in [1.0, 20.0, 442.0, 399.0].into_iter().enumerate() {
+        assert_near(&zebra["xyxy"][side], label, 30.0);
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn val_of_yolov5n_on_coco128_scores_as_yolov5_does() {
-    let (Some(weights), Some(data)) = (shared("weights/yolov5n.pt"), shared("datasets/coco128/data.yaml")) else {
-        return;
-    };
+    let (weights, data) = (shared("weights/yolov5n.pt"), shared("datasets/coco128/data.yaml"));
     let scratch = Scratch::new();
     let (weights, data) = (weights.to_str().unwrap(), data.to_str().unwrap());
     let outcome =
@@ -64,35 +74,35 @@ fn val_of_yolov5n_on_coco128_scores_as_yolov5_does() {
 
 #[test]
 fn val_writes_the_same_files_on_any_number_of_threads() {
-    let Some(scratch) = scene() else { return };
+    let scratch = scene();
     for workers in [1, 2] {
         let flags = format!("--data data.yaml --noplots --save-json --save-txt --save-conf --workers {workers}");
         run(&scratch, "val", &flags).succeeded();
     }
-    for file in ["metrics.json", "n_predictions.json", "labels/000000000034.txt"] {
+    for file in ["metrics.json", "n_predictions.json", "labels/0034.txt"] {
         assert_eq!(scratch.read(&format!("out/exp/{file}")), scratch.read(&format!("out/exp2/{file}")), "{file}");
     }
-    let zebra = &parse(&scratch.read("out/exp/metrics.json"))["classes"][0];
-    assert_eq!((&zebra["name"], &zebra["instances"]), (&json!("kind22"), &json!(1)));
-    assert_near(&zebra["map50"], 0.995, 1e-9);
-    let rows = scratch.read("out/exp/labels/000000000034.txt");
-    assert!(rows.starts_with("22 ") && rows.lines().all(|row| row.split(' ').count() == 6), "{rows}");
+    let square = &parse(&scratch.read("out/exp/metrics.json"))["classes"][1];
+    assert_eq!((&square["name"], &square["instances"]), (&json!("kind1"), &json!(1)));
+    assert_near(&square["map50"], 0.995, 1e-9);
+    let rows = scratch.read("out/exp/labels/0034.txt");
+    assert!(rows.starts_with("1 ") && rows.lines().all(|row| row.split(' ').count() == 6), "{rows}");
 }
 
 #[test]
 fn val_on_a_coco_file_uses_its_ids_and_gives_cocos_figures() {
-    let Some(scratch) = scene() else { return };
+    let scratch = scene();
     let category = |(class, name): (usize, String)| json!({"id": 100 + 2 * class, "name": name});
     let annotations = json!({
-        "images": [{"id": 7, "file_name": "000000000034.jpg", "width": 640, "height": 425}],
+        "images": [{"id": 7, "file_name": "0034.jpg", "width": SIZE.0, "height": SIZE.1}],
         "categories": names().into_iter().enumerate().map(category).collect::<Vec<_>>(),
-        "annotations": [{"id": 1, "image_id": 7, "category_id": 144, "bbox": [1, 20, 441, 379], "area": 92920, "iscrowd": 0}],
+        "annotations": [{"id": 1, "image_id": 7, "category_id": 102, "bbox": [50, 40, 110, 110], "area": 12100, "iscrowd": 0}],
     });
     scratch.write("val.json", annotations.to_string());
     scratch.write("coco-style.yaml", "train: val.json\nval: val.json\n");
     let outcome = run(&scratch, "val", "--data coco-style.yaml --noplots --save-json").succeeded();
     let best = &parse(&scratch.read("out/exp/n_predictions.json"))[0];
-    assert_eq!((&best["image_id"], &best["category_id"]), (&json!(7), &json!(144)));
+    assert_eq!((&best["image_id"], &best["category_id"]), (&json!(7), &json!(102)));
     let coco = &parse(&scratch.read("out/exp/metrics.json"))["coco"];
     assert_eq!((&coco["ap50"], &coco["ap_small"]), (&json!(1.0), &json!(-1.0)));
     assert!((outcome.stdout + &outcome.stderr).contains("Average Recall"));
@@ -100,9 +110,9 @@ fn val_on_a_coco_file_uses_its_ids_and_gives_cocos_figures() {
 
 #[test]
 fn val_refuses_weights_for_other_classes_unless_they_are_all_one() {
-    let Some(scratch) = scene() else { return };
-    scratch.write("few.yaml", format!("train: images\nval: images\nnames: {}\n", json!(names()[..30])));
-    run(&scratch, "val", "--data few.yaml").failed(2, &["n.pt has 80 classes", "few.yaml names 30", "--single-cls"]);
+    let scratch = scene();
+    scratch.write("few.yaml", format!("train: images\nval: images\nnames: {}\n", json!(names()[..2])));
+    run(&scratch, "val", "--data few.yaml").failed(2, &["n.mpk has 3 classes", "few.yaml names 2", "--single-cls"]);
     assert!(!scratch.path("out").exists());
     run(&scratch, "val", "--data few.yaml --single-cls --noplots --device flex").succeeded();
     let classes = &parse(&scratch.read("out/exp/metrics.json"))["classes"];
@@ -112,9 +122,9 @@ fn val_refuses_weights_for_other_classes_unless_they_are_all_one() {
 
 #[test]
 fn val_measures_the_split_and_the_detections_that_its_flags_name() {
-    let Some(scratch) = scene() else { return };
-    scratch.write("zebra.txt", "./images/000000000034.jpg\n");
-    scratch.write("splits.yaml", format!("train: images\nval: images\ntest: zebra.txt\nnames: {}\n", json!(names())));
+    let scratch = scene();
+    scratch.write("square.txt", "./images/0034.jpg\n");
+    scratch.write("splits.yaml", format!("train: images\nval: images\ntest: square.txt\nnames: {}\n", json!(names())));
     let val = |flags: &str| {
         run(&scratch, "val", &format!("--data splits.yaml --noplots --save-json --exist-ok {flags}")).succeeded();
         parse(&scratch.read("out/exp/n_predictions.json")).as_array().unwrap().clone()
@@ -134,57 +144,57 @@ fn val_measures_the_split_and_the_detections_that_its_flags_name() {
 
 #[test]
 fn detect_draws_less_with_each_flag_that_hides_or_thins() {
-    let Some(scratch) = scene() else { return };
-    let photo = image::open(scratch.path("images/000000000025.jpg")).unwrap().into_rgb8();
-    photo.save(scratch.path("giraffe.bmp")).unwrap();
+    let scratch = scene();
+    let photo = image::open(scratch.path("images/0025.jpg")).unwrap().into_rgb8();
+    photo.save(scratch.path("discs.bmp")).unwrap();
     let painted = |flags: &str| {
-        run(&scratch, "detect", &format!("--source giraffe.bmp --exist-ok {flags}")).succeeded();
-        let drawn = image::open(scratch.path("out/exp/giraffe.bmp")).unwrap().into_rgb8();
+        run(&scratch, "detect", &format!("--source discs.bmp --exist-ok {flags}")).succeeded();
+        let drawn = image::open(scratch.path("out/exp/discs.bmp")).unwrap().into_rgb8();
         drawn.pixels().zip(photo.pixels()).filter(|(after, before)| after != before).count()
     };
-    let counts = ["", "--hide-conf", "--hide-labels", "--hide-labels --line-thickness 1", "--classes 79"].map(painted);
+    let counts = ["", "--hide-conf", "--hide-labels", "--hide-labels --line-thickness 1", "--classes 2"].map(painted);
     assert!(counts.is_sorted_by(|more, less| more > less) && counts[4] == 0, "{counts:?}");
 }
 
 #[test]
 fn the_librarys_detector_finds_what_detect_does() {
-    let Some(scratch) = scene() else { return };
+    let scratch = scene();
     let mut options = DetectorOptions::default();
-    (options.device, options.imgsz) = ("cpu".into(), 192);
-    let detector = Detector::load(scratch.path("n.pt"), &options).unwrap();
-    let file = scratch.path("images/000000000034.jpg");
+    (options.device, options.imgsz) = ("cpu".into(), 96);
+    let detector = Detector::load(scratch.path("n.mpk"), &options).unwrap();
+    let file = scratch.path("images/0034.jpg");
     let found = detector.detect_file(&file).unwrap();
-    assert_eq!((found[0].name.as_str(), detector.names().len()), ("zebra", 80));
+    assert_eq!((found[0].name.as_str(), detector.names().len()), ("square", 3));
     let printed = parse(&run(&scratch, "detect", "--source images --json --nosave").succeeded().stdout);
     assert_eq!(printed["images"][1]["detections"], parse(&serde_json::to_string(&found).unwrap()));
 
     let photo = image::open(file).unwrap().into_rgb8();
-    assert_eq!(detector.detect_rgb(640, 425, &photo).unwrap(), found);
-    assert_eq!(detector.detect_rgb(640, 424, &photo).unwrap_err().kind(), ErrorKind::Input);
+    assert_eq!(detector.detect_rgb(SIZE.0, SIZE.1, &photo).unwrap(), found);
+    assert_eq!(detector.detect_rgb(SIZE.0, SIZE.1 - 1, &photo).unwrap_err().kind(), ErrorKind::Input);
 }
 
 #[test]
-fn detect_finds_the_zebra_and_saves_all_that_is_asked() {
-    let Some(scratch) = scene() else { return };
+fn detect_finds_the_square_and_saves_all_that_is_asked() {
+    let scratch = scene();
     scratch.write("images/broken.png", "not a picture");
     let outcome = run(&scratch, "detect", "--source images --json --save-txt --save-crop").succeeded();
     let found = parse(&outcome.stdout);
     assert!(found["skipped"][0].as_str().unwrap().contains("broken.png") && outcome.stderr.contains("broken.png"));
-    let zebra = &found["images"][1]["detections"][0];
-    assert_eq!((&zebra["name"], &zebra["class"]), (&json!("zebra"), &json!(22)));
-    for (side, label) in [1.0, 20.0, 442.0, 399.0].into_iter().enumerate() {
-        assert_near(&zebra["xyxy"][side], label, 30.0);
+    let square = &found["images"][1]["detections"][0];
+    assert_eq!((&square["name"], &square["class"]), (&json!("square"), &json!(1)));
+    for (side, label) in [50.0, 40.0, 160.0, 150.0].into_iter().enumerate() {
+        assert_near(&square["xyxy"][side], label, 20.0);
     }
-    let row = scratch.read("out/exp/labels/000000000034.txt");
-    assert!(row.starts_with("22 0.3") && row.split_whitespace().count() == 5, "{row}");
+    let row = scratch.read("out/exp/labels/0034.txt");
+    assert!(row.starts_with("1 0.3") && row.split_whitespace().count() == 5, "{row}");
     let size = |file: &str| image::image_dimensions(scratch.path(file)).unwrap();
-    assert_eq!(size("out/exp/000000000034.jpg"), (640, 425));
-    assert!(size("out/exp/crops/zebra/000000000034.jpg").0 < 500);
+    assert_eq!(size("out/exp/0034.jpg"), SIZE);
+    assert!(size("out/exp/crops/square/0034.jpg").0 < 160);
 }
 
 #[test]
 fn detect_filters_by_class_confidence_overlap_and_count() {
-    let Some(scratch) = scene() else { return };
+    let scratch = scene();
     let detect = |flags: &str| {
         let flags = format!("--source images/*25.jpg --json --nosave --conf-thres 0.0002 {flags}");
         parse(&run(&scratch, "detect", &flags).succeeded().stdout)["images"][0]["detections"]
@@ -193,27 +203,28 @@ fn detect_filters_by_class_confidence_overlap_and_count() {
             .clone()
     };
     let all = detect("");
-    let giraffes: Vec<Value> = all.iter().filter(|found| found["name"] == "giraffe").cloned().collect();
-    assert!(!giraffes.is_empty() && giraffes.len() < all.len());
-    assert_eq!(detect("--classes giraffe 79"), giraffes);
+    let discs: Vec<Value> = all.iter().filter(|found| found["name"] == "disc").cloned().collect();
+    assert!(!discs.is_empty() && discs.len() < all.len());
+    assert_eq!(detect("--classes disc"), discs);
+    assert_eq!(detect("--classes disc 1 2"), all);
     assert_eq!(detect("--max-det 2"), all[..2]);
     assert!(detect("--conf-thres 0.25").len() < all.len());
     assert!(detect("--agnostic-nms").len() < all.len());
     assert!(detect("--iou-thres 0.9").len() > all.len());
     let augmented = detect("--augment");
-    assert!(augmented != all && augmented[0]["name"] == "giraffe");
+    assert!(augmented != all && augmented[0]["name"] == "disc");
     assert!(!scratch.path("out").exists());
 }
 
 #[test]
 fn detect_explains_bad_input() {
-    let Some(scratch) = scene() else { return };
+    let scratch = scene();
     scratch.write("broken.jpg", "not a picture");
     for (flags, message) in [
         ("--source missing", "missing: no such file"),
         ("--source 0", "cameras are not read"),
         ("--source broken.jpg", "broken.jpg"),
-        ("--source images --classes 80", "use 0 to 79"),
+        ("--source images --classes 3", "use 0 to 2"),
         ("--source images --classes unicorn", "no such class"),
         ("--source images --conf-thres 25", "from 0 to 1"),
         ("--source images --imgsz 0", "use 32 to"),
@@ -235,7 +246,7 @@ fn video_without_ffmpeg_says_how_to_install_it() {
 #[cfg(unix)]
 #[test]
 fn video_frames_go_from_one_ffmpeg_to_another_under_any_file_name() {
-    let Some(scratch) = scene() else { return };
+    let scratch = scene();
     let script = r#"#!/bin/sh
 case "$*" in
 *yuv4mpegpipe*) echo 'YUV4MPEG2 W2 H2 F30:1' ;;

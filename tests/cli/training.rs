@@ -2,7 +2,7 @@
 
 use crate::devices::adapter;
 use crate::harness::{Outcome, Scratch, train};
-use crate::support::shared;
+use crate::support::{fixture, shared};
 
 const RESULTS: &str = "runs/train/exp/results.csv";
 const LAST: &str = "runs/train/exp/weights/last.mpk";
@@ -25,8 +25,22 @@ fn the_demonstration_learns_and_val_agrees_with_its_report() {
 }
 
 #[test]
+fn a_file_that_pytorch_saved_is_converted_and_fine_tuned() {
+    let scratch = Scratch::with_dataset();
+    scratch.write("mine.pt", std::fs::read(fixture("yolov5/weights.pt")).unwrap());
+    assert!(scratch.run(&["convert", "mine.pt"]).succeeded().stdout.contains("3 classes, 127 items"));
+    for weights in ["mine.pt", "mine.mpk"] {
+        let flags = ["--weights", weights, "--cfg", "", "--epochs", "1", "--noplots", "--name", weights];
+        let stderr = scratch.run(&train(&flags)).succeeded().stderr;
+        assert!(stderr.contains("Transferred 127/127 items"), "{stderr}");
+    }
+    assert_eq!(scratch.loss_difference("mine.pt", "mine.mpk", 1), 0.0);
+}
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn pretrained_weights_are_transferred_to_other_classes() {
-    let Some(weights) = shared("weights/yolov5n.pt") else { return };
+    let weights = shared("weights/yolov5n.pt");
     let (scratch, missing) = (Scratch::with_dataset(), weights.with_extension("mpk"));
     let flags = ["--weights", missing.to_str().unwrap(), "--cfg", "", "--epochs", "1", "--noplots", "--save-json"];
     let stderr = scratch.run(&train(&flags)).succeeded().stderr;
@@ -35,9 +49,10 @@ fn pretrained_weights_are_transferred_to_other_classes() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_run_through_wgpu_follows_the_cpu_and_each_resumes_the_other() {
     let scratch = Scratch::with_dataset();
-    let Some(adapter) = adapter(&scratch, "GPU and no software Vulkan driver", |_| true) else { return };
+    let adapter = adapter(&scratch, "adapter", |_| true);
     let index = adapter["index"].to_string();
     let (on_gpu, on_cpu) = (["--device", &index, "--no-amp", "--val-device", "gpu"], ["--device", "cpu"]);
     for (name, first, then) in [("gpu", &on_gpu[..], &on_cpu[..]), ("cpu", &on_cpu[..], &on_gpu[..])] {

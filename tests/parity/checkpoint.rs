@@ -5,8 +5,9 @@ use std::path::Path;
 use crate::{checkpoint, model, support};
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn the_released_file_gives_its_graph_anchors_and_names() {
-    let Some(path) = support::shared("weights/yolov5n.pt") else { return };
+    let path = support::shared("weights/yolov5n.pt");
     let found = checkpoint::load(&path).unwrap();
     let graph = model::graph(&found.spec, "yolov5n.pt").unwrap();
     assert_eq!(graph, model::graph(&model::load_spec(Path::new("yolov5n")).unwrap(), "yolov5n").unwrap());
@@ -17,8 +18,9 @@ fn the_released_file_gives_its_graph_anchors_and_names() {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn converted_weights_are_unchanged_and_transfer_343_of_349_items() {
-    let Some(path) = support::shared("weights/yolov5n.pt") else { return };
+    let path = support::shared("weights/yolov5n.pt");
     let folder = tempfile::tempdir().unwrap();
     let (original, converted) = (checkpoint::load(&path).unwrap(), folder.path().join("yolov5n.mpk"));
     original.save(&converted).unwrap();

@@ -1,10 +1,10 @@
-//! The GPU engine against the reference values, and against the CPU engine where the reference has none.
+//! The GPU engine against the CPU engine, in what the reference values do not cover.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Arc, Barrier, Mutex};
 
-use super::reference::{Reference, Tolerance, largest_error};
+use super::reference::largest_error;
 use crate::device::{Gpu, test_gpu};
 use crate::error::{ErrorKind, Result};
 use crate::train::verify::{Trial, synthetic_batch};
@@ -79,31 +79,9 @@ fn assert_same_course(found: &mut dyn Engine, expected: &mut dyn Engine, toleran
 }
 
 #[test]
-fn inference_and_gradients_match_the_reference() {
-    let (Some(reference), Some(gpu)) = (Reference::load(), test_gpu()) else { return };
-    let (graph, state) = (&reference.graph, reference.state());
-    for path in gpu::paths(&gpu, true, true) {
-        // f16 keeps 11 bits where f32 keeps 24, and the reference's f32 is 1.1e-5 from its f64 in the logits.
-        let half = Tolerance { logits: 0.09, decoded: 1.0, ..Tolerance::F32 };
-        let forward = gpu::inference(&gpu, path, graph, &state.model).unwrap();
-        reference.check_forward(&*forward, if path.mixed { half } else { Tolerance::F32 });
-    }
-    let mut engine = gpu::trainer(&gpu, SINGLE, graph, &state, &reference.settings()).unwrap();
-    reference.check_gradients(&mut *engine, Tolerance::F32);
-}
-
-/// The reference's first run forks after step 7: moving the weights by one part in a million can send the CPU, too, to a
-/// loss of 0.3342 at step 8 instead of 0.3345. A GPU whose rounding takes that branch fails here, as an H200 does.
-#[test]
-fn ten_steps_follow_the_reference() {
-    let (Some(reference), Some(gpu)) = (Reference::load(), test_gpu()) else { return };
-    let mut engine = gpu::trainer(&gpu, SINGLE, &reference.graph, &reference.state(), &reference.settings()).unwrap();
-    reference.check_trajectories(&mut *engine, Tolerance::F32);
-}
-
-#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let p6 = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
     for graph in [odd_graph(3), model::graph(&p6, "yolov5n6").unwrap()] {
         let trial = Trial::new(&graph);
@@ -116,8 +94,9 @@ fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn optimisers_freezing_and_changing_shapes_follow_the_cpu() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let graph = odd_graph(3);
     let [small, large] = [(1, 32), (3, 64)].map(|(count, height)| synthetic_batch(&graph, count, height, 64));
     for (optimizer, frozen) in
@@ -144,8 +123,9 @@ fn optimisers_freezing_and_changing_shapes_follow_the_cpu() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn the_loss_equals_the_cpus_on_crowds_cell_edges_and_backgrounds() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     // Centres on the corners and middles of cells, at the border, and many classes in one cell.
     let spots = [0.0, 0.125, 0.25, 0.3125, 0.33, 0.5, 0.51, 0.99, 1.0];
     for (classes, fl_gamma, label_smoothing, count) in
@@ -173,8 +153,9 @@ fn the_loss_equals_the_cpus_on_crowds_cell_edges_and_backgrounds() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_restored_state_continues_to_the_same_bits() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let graph = odd_graph(3);
     let (mut trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
     trial.settings.optimizer = Optimizer::Adam;
@@ -199,8 +180,9 @@ fn a_restored_state_continues_to_the_same_bits() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     // Deep enough for one recording to fill CubeCL's cache of launch arguments.
     let spec = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n")).unwrap() };
     let graph = model::graph(&spec, "yolov5n").unwrap();
@@ -215,8 +197,9 @@ fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn an_overflow_skips_the_step_and_halves_the_scale_and_clean_steps_double_it() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let graph = odd_graph(3);
     let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
     let step = |loss_scale: f32| {
@@ -252,8 +235,9 @@ impl Collective for Pair {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn two_ranks_with_shared_statistics_take_the_step_of_one() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let graph = odd_graph(3);
     let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 3, 32, 64));
     let step = |settings: &EngineSettings, images: std::ops::Range<u32>| {
@@ -279,8 +263,9 @@ fn two_ranks_with_shared_statistics_take_the_step_of_one() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let limit = gpu.client.properties().memory.max_page_size as usize;
     // The head's logits are the largest tensor by far.
     let graph = odd_graph(10_000);
@@ -297,8 +282,9 @@ fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_convolution_of_every_model_size_equals_its_twin() {
-    let Some(gpu) = test_gpu() else { return };
+    let gpu = test_gpu();
     let graph = |name: &str| model::graph(&model::load_spec(Path::new(name)).unwrap(), name).unwrap();
     let graphs = ["yolov5n", "yolov5s", "yolov5m", "yolov5l", "yolov5x"].map(graph);
     assert!(gpu::tests::check_convolutions(&gpu, &graphs) > 300);

@@ -26,9 +26,8 @@ fn label(row: &[f32]) -> Label<Original> {
     Label { rect: Rect::new(row[1], row[2], row[3], row[4]), class: row[0] as u32 }
 }
 
-fn reference(name: &str) -> Option<Value> {
-    let path = shared(&format!("reference/{name}"))?;
-    Some(serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap())
+fn reference(name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(shared(&format!("reference/{name}"))).unwrap()).unwrap()
 }
 
 fn case_images(case: &Value) -> Vec<Image> {
@@ -41,8 +40,8 @@ fn case_images(case: &Value) -> Vec<Image> {
 }
 
 /// In the order of their ids.
-fn coco128_images() -> Option<Vec<Image>> {
-    let bytes = std::fs::read(shared("reference/coco128_detections.safetensors")?).unwrap();
+fn coco128_images() -> Vec<Image> {
+    let bytes = std::fs::read(shared("reference/coco128_detections.safetensors")).unwrap();
     let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     let values = |name| bytemuck::pod_collect_to_vec::<u8, f32>(file.tensor(name).unwrap().data());
     let mut images: BTreeMap<u32, Image> = BTreeMap::new();
@@ -52,7 +51,7 @@ fn coco128_images() -> Option<Vec<Image>> {
     for row in values("labels").chunks(6) {
         images.entry(row[0] as u32).or_default().labels.push(label(&row[1..]));
     }
-    Some(images.into_values().collect())
+    images.into_values().collect()
 }
 
 #[track_caller]
@@ -105,8 +104,9 @@ fn assert_coco_figures(images: &[Image], expected: &Value) {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn every_detection_gets_the_reference_true_positive_bits() {
-    let Some(case) = reference("metrics_case.json") else { return };
+    let case = reference("metrics_case.json");
     for (image, theirs) in case_images(&case).iter().zip(case["images"].as_array().unwrap()) {
         let ours = Value::from(true_positives(&image.detections, &image.labels));
         assert_eq!(ours, theirs["correct"], "{}", theirs["file"]);
@@ -114,15 +114,17 @@ fn every_detection_gets_the_reference_true_positive_bits() {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn the_small_case_scores_as_in_yolov5_and_pycocotools() {
-    let Some(case) = reference("metrics_case.json") else { return };
+    let case = reference("metrics_case.json");
     assert_metrics(&case_images(&case), &case["expected"]);
     assert_coco_figures(&case_images(&case), &case["expected"]);
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn coco128_detections_score_as_in_yolov5_and_pycocotools() {
-    let (Some(images), Some(expected)) = (coco128_images(), reference("coco128_val.json")) else { return };
+    let (images, expected) = (coco128_images(), reference("coco128_val.json"));
     assert_metrics(&images, &expected);
     assert_coco_figures(&images, &expected);
 }

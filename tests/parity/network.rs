@@ -1,22 +1,123 @@
-//! The model, the loss and CPU training against YOLOv5's numbers.
+//! The model, the loss and CPU training against PyTorch's numbers for a tiny network, and YOLOv5's for YOLOv5n.
 
 use std::path::Path;
 
 use burn::tensor::{Device, Tensor, TensorData};
 
-use super::reference::{Reference, Tolerance, assert_losses, assert_near, largest_error, norm};
+use super::reference::{Reference, assert_losses, assert_near, largest_error, norm};
 use crate::loss::{Criterion, Sums};
 use crate::model::{self, CpuBackend, Summary};
 use crate::support;
 use crate::train::cpu;
+use crate::types::batch::Logits;
+use crate::types::engine::Engine;
 
 fn criterion(reference: &Reference) -> Criterion {
     Criterion::new(&reference.settings().loss, &reference.graph, &reference.weights)
 }
 
+fn engine(reference: &Reference) -> Box<dyn Engine> {
+    cpu::engine(&reference.graph, &reference.state(), &reference.settings()).unwrap()
+}
+
+fn check_forward(reference: &Reference) {
+    for backend in [CpuBackend::NdArray, CpuBackend::Flex] {
+        let forward = model::cpu_forward(backend, &reference.graph, &reference.weights).unwrap();
+        reference.check_forward(&*forward, reference.single);
+    }
+}
+
+fn check_assignment(reference: &Reference) {
+    for level in 0..3 {
+        let Logits { height, width, .. } = reference.logits(0, level);
+        let matches = criterion(reference).assign(level, [height, width], &reference.batch.targets);
+        let expected = |part| &reference.tensors[&format!("assign.{level}.{part}")].values;
+        let index = matches.iter().flat_map(|found| [found.image, found.anchor, found.y, found.x, found.class]);
+        assert_eq!(&index.map(|value| value as f32).collect::<Vec<_>>(), expected("index"));
+        let boxes: Vec<_> = matches.iter().flat_map(|found| found.xywh).collect();
+        assert_eq!(largest_error(&boxes, expected("box")), 0.0);
+    }
+}
+
+fn check_loss_in_plain_numbers(reference: &Reference) {
+    let (criterion, mut sums) = (criterion(reference), Sums::default());
+    for image in 0..2 {
+        let targets: Vec<_> = reference.batch.targets.iter().filter(|target| target.image == image).copied().collect();
+        sums += &criterion.image_sums(&[0, 1, 2].map(|level| reference.logits(image as usize, level)), &targets);
+    }
+    assert_losses(
+        criterion.batch_losses(&sums),
+        &reference.step["loss_on_forward_raw"],
+        reference.single.loss,
+        "the logits",
+    );
+}
+
+fn check_loss_on_tensors(reference: &Reference) {
+    let (criterion, expected) = (criterion(reference), &reference.step["loss_on_forward_raw"]);
+    let device = Device::flex().autodiff();
+    let levels = [0, 1, 2].map(|level| {
+        let [first, second] = [0, 1].map(|image| reference.logits(image, level));
+        let shape = [2, first.height, first.width, reference.graph.anchors * reference.graph.fields()];
+        let data = TensorData::new([first.values, second.values].concat(), shape);
+        Tensor::<4>::from_data(data, &device).require_grad()
+    });
+    let losses = criterion.tensor_losses(&levels, &criterion.assign_batch(&levels, &reference.batch.targets));
+    let gradients = (losses.clone().sum() * 2.0).backward();
+    assert_losses(
+        losses.try_into_vec_as::<f32>().unwrap().try_into().unwrap(),
+        expected,
+        reference.single.loss,
+        "the logits",
+    );
+    for (level, logits) in levels.iter().enumerate() {
+        let gradient = logits.grad(&gradients).unwrap().try_into_vec_as().unwrap();
+        assert_near(
+            norm(&gradient),
+            &expected["grad_norm_wrt_raw"][level],
+            reference.single.loss,
+            "a level's gradient",
+        );
+    }
+}
+
 #[test]
+fn the_forward_pass_matches_on_both_cpu_backends() {
+    check_forward(&Reference::tiny());
+}
+
+#[test]
+fn labels_are_assigned_to_the_same_cells_in_the_same_order() {
+    check_assignment(&Reference::tiny());
+}
+
+#[test]
+fn the_loss_in_plain_numbers_matches() {
+    [Reference::tiny(), Reference::tiny_focal()].iter().for_each(check_loss_in_plain_numbers);
+}
+
+#[test]
+fn the_loss_on_tensors_and_its_gradients_match() {
+    [Reference::tiny(), Reference::tiny_focal()].iter().for_each(check_loss_on_tensors);
+}
+
+#[test]
+fn one_training_pass_on_the_cpu_gives_pytorchs_gradients() {
+    for reference in [Reference::tiny(), Reference::tiny_focal()] {
+        reference.check_gradients(&mut *engine(&reference), reference.single);
+    }
+}
+
+#[test]
+fn each_optimiser_and_the_ema_follow_pytorchs_on_the_cpu() {
+    let reference = Reference::tiny();
+    reference.check_trajectories(&mut *engine(&reference));
+}
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn the_five_sizes_have_the_reference_parameters_and_gflops() {
-    let Some(path) = support::shared("reference/schedule.json") else { return };
+    let path = support::shared("reference/schedule.json");
     let schedule: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     for name in ["yolov5n", "yolov5s", "yolov5m", "yolov5l", "yolov5x"] {
         let expected = &schedule["models"][name];
@@ -29,77 +130,24 @@ fn the_five_sizes_have_the_reference_parameters_and_gflops() {
 }
 
 #[test]
-fn the_forward_pass_matches_on_both_cpu_backends() {
-    let Some(reference) = Reference::load() else { return };
-    for backend in [CpuBackend::NdArray, CpuBackend::Flex] {
-        let forward = model::cpu_forward(backend, &reference.graph, &reference.weights).unwrap();
-        reference.check_forward(&*forward, Tolerance::F32);
-    }
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn yolov5n_gives_the_reference_outputs() {
+    check_forward(&Reference::yolov5n());
 }
 
 #[test]
-fn labels_are_assigned_to_the_same_cells_in_the_same_order() {
-    let Some(reference) = Reference::load() else { return };
-    for (level, side) in [16, 8, 4].into_iter().enumerate() {
-        let matches = criterion(&reference).assign(level, [side; 2], &reference.batch.targets);
-        let expected = |part| &reference.tensors[&format!("assign.{level}.{part}")].values;
-        let index = matches.iter().flat_map(|found| [found.image, found.anchor, found.y, found.x, found.class]);
-        assert_eq!(&index.map(|value| value as f32).collect::<Vec<_>>(), expected("index"));
-        let boxes: Vec<_> = matches.iter().flat_map(|found| found.xywh).collect();
-        assert_eq!(largest_error(&boxes, expected("box")), 0.0);
-    }
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn yolov5n_gives_the_reference_matches_losses_and_gradients() {
+    let reference = Reference::yolov5n();
+    check_assignment(&reference);
+    check_loss_in_plain_numbers(&reference);
+    check_loss_on_tensors(&reference);
+    reference.check_gradients(&mut *engine(&reference), reference.single);
 }
 
 #[test]
-fn the_loss_in_plain_numbers_matches() {
-    let Some(reference) = Reference::load() else { return };
-    let (criterion, mut sums) = (criterion(&reference), Sums::default());
-    for image in 0..2 {
-        let targets: Vec<_> = reference.batch.targets.iter().filter(|target| target.image == image).copied().collect();
-        sums += &criterion.image_sums(&[0, 1, 2].map(|level| reference.logits(image as usize, level)), &targets);
-    }
-    assert_losses(
-        criterion.batch_losses(&sums),
-        &reference.step["loss_on_forward_raw"],
-        Tolerance::F32.loss,
-        "the logits",
-    );
-}
-
-#[test]
-fn the_loss_on_tensors_and_its_gradients_match() {
-    let Some(reference) = Reference::load() else { return };
-    let (criterion, expected) = (criterion(&reference), &reference.step["loss_on_forward_raw"]);
-    let device = Device::flex().autodiff();
-    let levels = [0, 1, 2].map(|level| {
-        let [first, second] = [0, 1].map(|image| reference.logits(image, level));
-        let data = TensorData::new([first.values, second.values].concat(), [2, first.height, first.width, 255]);
-        Tensor::<4>::from_data(data, &device).require_grad()
-    });
-    let losses = criterion.tensor_losses(&levels, &criterion.assign_batch(&levels, &reference.batch.targets));
-    let gradients = (losses.clone().sum() * 2.0).backward();
-    assert_losses(
-        losses.try_into_vec_as::<f32>().unwrap().try_into().unwrap(),
-        expected,
-        Tolerance::F32.loss,
-        "the logits",
-    );
-    for (level, logits) in levels.iter().enumerate() {
-        let gradient = logits.grad(&gradients).unwrap().try_into_vec_as().unwrap();
-        assert_near(norm(&gradient), &expected["grad_norm_wrt_raw"][level], Tolerance::F32.loss, "a level's gradient");
-    }
-}
-
-#[test]
-fn one_training_pass_on_the_cpu_gives_the_reference_gradients() {
-    let Some(reference) = Reference::load() else { return };
-    let mut engine = cpu::engine(&reference.graph, &reference.state(), &reference.settings()).unwrap();
-    reference.check_gradients(&mut *engine, Tolerance::F32);
-}
-
-#[test]
-fn ten_steps_on_the_cpu_follow_the_reference_trajectories_and_ema() {
-    let Some(reference) = Reference::load() else { return };
-    let mut engine = cpu::engine(&reference.graph, &reference.state(), &reference.settings()).unwrap();
-    reference.check_trajectories(&mut *engine, Tolerance::F32);
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn ten_steps_follow_the_reference_on_the_cpu() {
+    let reference = Reference::yolov5n();
+    reference.check_trajectories(&mut *engine(&reference));
 }

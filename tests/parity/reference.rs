@@ -1,31 +1,30 @@
-//! YOLOv5n's reference forward pass and training steps, as checks that any backend can be put through.
+//! A network's recorded forward pass and training steps, as checks that any backend can be put through.
+
+use std::path::{Path, PathBuf};
 
 use safetensors::{Dtype, SafeTensors};
+use serde::Deserialize;
 use serde_json::Value;
 
+use crate::checkpoint;
 use crate::loss::{self, Gains};
 use crate::model::{self, Decoder};
+use crate::support::{fixture, largest, shared};
 use crate::types::batch::{Batch, Images, Logits, Target};
 use crate::types::engine::{Engine, EngineSettings, Forward, Losses, Optimizer, State, Update};
 use crate::types::graph::Graph;
 use crate::types::weights::{HostTensor, Weights};
-use crate::{checkpoint, support};
 
 /// The largest errors allowed: absolute for the first two, relative for the rest.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Deserialize)]
 pub struct Tolerance {
     pub logits: f64,
     pub decoded: f64,
     pub loss: f64,
+    /// Of each tensor. In f16 a few are far off, where rounding changes a pool's winner or the side of a box's edge.
     pub gradient: f64,
-    pub trajectory: f64,
-    pub ema: f64,
-}
-
-impl Tolerance {
-    /// Ten times what separates the reference's own float32 from its float64.
-    pub const F32: Self =
-        Self { logits: 1.1e-4, decoded: 1.2e-3, loss: 7e-6, gradient: 1.6e-4, trajectory: 5e-4, ema: 4e-3 };
+    pub median_gradient: f64,
+    pub statistics: f64,
 }
 
 pub struct Reference {
@@ -33,19 +32,57 @@ pub struct Reference {
     /// Not fused.
     pub weights: Weights,
     pub batch: Batch,
+    pub gains: Gains,
     /// The entries of `forward.safetensors` and `step.safetensors`.
     pub tensors: Weights,
     /// `step.json`.
     pub step: Value,
+    /// Runs of the optimisers on the batch.
+    pub trajectories: Vec<Value>,
+    /// For f32, and for mixed precision.
+    pub single: Tolerance,
+    pub mixed: Tolerance,
 }
 
 impl Reference {
-    /// `None`, with the test marked as skipped, if the files are missing.
-    pub fn load() -> Option<Self> {
-        let checkpoint = checkpoint::load(&support::shared("weights/yolov5n.pt")?).unwrap();
-        let read = |name: &str| Some(std::fs::read(support::shared(&format!("reference/{name}"))?).unwrap());
-        let mut tensors = widened(&read("forward.safetensors")?);
-        tensors.extend(widened(&read("step.safetensors")?));
+    /// The narrow network in `tests/fixtures/yolov5`, whose values and tolerances `scripts/make_reference.py` made.
+    pub fn tiny() -> Self {
+        let folder = fixture("yolov5");
+        let step = json(&folder.join("step.json"));
+        let tolerances = ["f32", "mixed"].map(|name| Tolerance::deserialize(&step[name]["tolerance"]).unwrap());
+        let reference = Self::load(&folder.join("weights.pt"), folder, &["sgd", "adam", "adamw"], tolerances);
+        Self { gains: gains(&step["hyp"]), ..reference }
+    }
+
+    /// The same under focal loss, label smoothing and other weights. It has only the losses and the gradients' norms.
+    pub fn tiny_focal() -> Self {
+        let mut tiny = Self::tiny();
+        tiny.tensors.retain(|name, _| !name.starts_with("grad."));
+        Self { gains: gains(&tiny.step["focal"]["hyp"]), step: tiny.step["focal"].take(), ..tiny }
+    }
+
+    /// The released YOLOv5n, with the values that YOLOv5 v7.0 gave.
+    pub fn yolov5n() -> Self {
+        // Ten times what separates the reference's own float32 from its float64.
+        let (loss, gradient) = (7e-6, 1.6e-4);
+        let single = Tolerance {
+            logits: 1.1e-4,
+            decoded: 1.2e-3,
+            loss,
+            gradient,
+            median_gradient: gradient,
+            statistics: gradient,
+        };
+        // f16 keeps 11 bits where f32 keeps 24. Only the forward pass has been given limits for that.
+        let mixed = Tolerance { logits: 0.09, decoded: 1.0, ..single };
+        Self::load(&shared("weights/yolov5n.pt"), shared("reference"), &["trajectory"], [single, mixed])
+    }
+
+    fn load(weights: &Path, folder: PathBuf, trajectories: &[&str], [single, mixed]: [Tolerance; 2]) -> Self {
+        let checkpoint = checkpoint::load(weights).unwrap();
+        let read = |name: &str| widened(&std::fs::read(folder.join(name)).unwrap());
+        let mut tensors = read("forward.safetensors");
+        tensors.extend(read("step.safetensors"));
 
         let HostTensor { shape, values } = &tensors["images"];
         let (count, height, width, area) = (shape[0], shape[2], shape[3], shape[2] * shape[3]);
@@ -57,21 +94,26 @@ impl Reference {
             xywh: [x, y, w, h],
         };
         let targets = tensors["targets"].values.as_chunks().0.iter().map(target).collect();
-        Some(Self {
-            graph: model::graph(&checkpoint.spec, "yolov5n.pt").unwrap(),
+        Self {
+            graph: model::graph(&checkpoint.spec, weights.display()).unwrap(),
             weights: checkpoint.weights,
             batch: Batch { images: Images { count, height, width, pixels }, targets },
+            gains: Gains::default(),
             tensors,
-            step: serde_json::from_slice(&read("step.json")?).unwrap(),
-        })
+            step: json(&folder.join("step.json")),
+            trajectories: trajectories.iter().map(|name| json(&folder.join(format!("{name}.json")))).collect(),
+            single,
+            mixed,
+        }
     }
 
     pub fn state(&self) -> State {
-        State::fresh(self.weights.clone())
+        // The usual first loss scale may overflow, by design.
+        State { loss_scale: 1024.0, ..State::fresh(self.weights.clone()) }
     }
 
     pub fn settings(&self) -> EngineSettings {
-        let loss = loss::settings(&Gains::default(), &self.graph, self.batch.images.height);
+        let loss = loss::settings(&self.gains, &self.graph, self.batch.images.height);
         EngineSettings { loss, optimizer: Optimizer::Sgd, frozen: Vec::new(), ranks: None, sync_bn: false }
     }
 
@@ -104,49 +146,80 @@ impl Reference {
         engine.accumulate(&self.batch).unwrap();
         assert_losses(engine.take_losses(true).unwrap()[0], &self.step["loss"], tolerance.loss, "the first pass");
         let state = engine.state().unwrap();
-        let norms = self.step["grad_norms"].as_object().unwrap();
-        assert_eq!(norms.len(), 177);
-        for (name, expected) in norms {
-            assert_near(norm(&state.gradients[name].values), expected, tolerance.gradient, name);
+        let parameters = self.weights.keys().filter(|name| name.ends_with(".weight") || name.ends_with(".bias"));
+        for name in parameters {
+            assert_near(norm(&state.gradients[name].values), &self.step["grad_norms"][name], tolerance.gradient, name);
         }
+        let mut errors = Vec::new();
         for (key, expected) in &self.tensors {
-            let found = match key.split_once('.') {
-                Some(("grad", name)) => &state.gradients[name],
-                Some(("after_forward", name)) => &state.model[name],
+            let (found, limit) = match key.split_once('.') {
+                Some(("grad", name)) => (&state.gradients[name], tolerance.gradient),
+                Some(("after_forward", name)) => (&state.model[name], tolerance.statistics),
                 _ => continue,
             };
             let error = distance(found, expected) / norm(&expected.values);
-            assert!(error <= tolerance.gradient, "{key} is off by {error} of its norm");
+            assert!(error <= limit, "{key} is off by {error} of its norm");
+            errors.extend(key.starts_with("grad.").then_some(error));
+        }
+        errors.sort_by(f64::total_cmp);
+        if let Some(&median) = errors.get(errors.len() / 2) {
+            assert!(median <= tolerance.median_gradient, "half of the gradients are off by {median} or more");
         }
     }
 
-    /// Ten steps of SGD and the EMA after them: as in training, then with a clip and a decay strong enough to matter.
-    pub fn check_trajectories(&self, engine: &mut dyn Engine, tolerance: Tolerance) {
-        for (run, clip_norm, weight_decay) in
-            [(&self.step, 10.0, 5e-4), (&self.step["strong_clip_and_decay"], 1.0, 0.05)]
-        {
-            engine.restore(&self.state(), &self.settings()).unwrap();
-            for step in 1..=10 {
-                let ema_decay = (0.9999 * (1.0 - (f64::from(-step) / 2000.0).exp())) as f32;
+    /// Each run's losses at every step, and how far the model and its EMA have moved in the end. All in f32.
+    pub fn check_trajectories(&self, engine: &mut dyn Engine) {
+        for run in &self.trajectories {
+            let Recipe { optimizer: name, lr, momentum, weight_decay, clip_norm, ema_decay } =
+                Recipe::deserialize(&run["settings"]).unwrap();
+            let optimizer: Optimizer = serde_json::from_value(name.split(' ').next().into()).unwrap();
+            let [loss_limit, moved_limit] = ["loss", "moved"].map(|key| run["tolerance"][key].as_f64().unwrap());
+            engine.restore(&self.state(), &EngineSettings { optimizer, ..self.settings() }).unwrap();
+            for &ema_decay in &ema_decay {
                 engine.accumulate(&self.batch).unwrap();
-                engine.update(&Update { lr: [0.01; 3], momentum: 0.937, weight_decay, clip_norm, ema_decay }).unwrap();
+                engine.update(&Update { lr, momentum, weight_decay, clip_norm, ema_decay }).unwrap();
             }
             let losses = engine.take_losses(true).unwrap();
-            assert_eq!(losses.len(), 10);
-            for (step, [boxes, objects, classes]) in losses.into_iter().enumerate() {
-                let total = f64::from(boxes + objects + classes) * self.batch.images.count as f64;
-                let what = format!("the loss at step {step} with the clip at {clip_norm}");
-                assert_near(total, &run["trajectory"][step]["total"], tolerance.trajectory, &what);
+            assert_eq!(losses.len(), ema_decay.len());
+            for (step, terms) in losses.into_iter().enumerate() {
+                let (expected, what) = (&run["trajectory"][step], format!("step {step} of {name}"));
+                assert_losses(terms, expected, loss_limit, &what);
+                let total = f64::from(terms.iter().sum::<f32>()) * self.batch.images.count as f64;
+                assert_near(total, &expected["total"], loss_limit, &what);
             }
             let State { model, ema, .. } = engine.state().unwrap();
-            for (name, expected) in run["after_10_steps"].as_object().unwrap() {
-                assert_near(norm(&model[name].values), &expected["model_norm"], tolerance.trajectory, name);
-                assert_near(norm(&ema[name].values), &expected["ema_norm"], tolerance.trajectory, name);
-                let moved = distance(&ema[name], &self.weights[name]);
-                assert_near(moved, &expected["ema_minus_start_norm"], tolerance.ema, &format!("the EMA of {name}"));
+            for (tensor, distances) in run[format!("after_{}_steps", ema_decay.len())].as_object().unwrap() {
+                for (key, expected) in distances.as_object().unwrap() {
+                    let found = if key == "ema_minus_start_norm" { &ema[tensor] } else { &model[tensor] };
+                    let what = format!("{key} of {tensor} under {name}");
+                    assert_near(distance(found, &self.weights[tensor]), expected, moved_limit, &what);
+                }
             }
         }
     }
+}
+
+/// The settings of a trajectory.
+#[derive(Deserialize)]
+struct Recipe {
+    optimizer: String,
+    lr: [f32; 3],
+    momentum: f32,
+    weight_decay: f32,
+    clip_norm: f32,
+    /// One for each step.
+    ema_decay: Vec<f32>,
+}
+
+fn json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+fn gains(hyp: &Value) -> Gains {
+    let [box_gain, obj_gain, cls_gain, obj_pw, cls_pw, anchor_t, fl_gamma, label_smoothing] =
+        ["box", "obj", "cls", "obj_pw", "cls_pw", "anchor_t", "fl_gamma", "label_smoothing"]
+            .map(|key| hyp[key].as_f64().unwrap() as f32);
+    Gains { box_gain, obj_gain, cls_gain, obj_pw, cls_pw, anchor_t, fl_gamma, label_smoothing }
 }
 
 fn widened(file: &[u8]) -> Weights {
@@ -175,7 +248,7 @@ fn distance(a: &HostTensor, b: &HostTensor) -> f64 {
 /// NaN if any value is.
 pub fn largest_error(found: &[f32], expected: &[f32]) -> f64 {
     assert_eq!(found.len(), expected.len());
-    found.iter().zip(expected).map(|(a, b)| f64::from(a - b).abs()).max_by(f64::total_cmp).unwrap()
+    largest(found.iter().zip(expected).map(|(a, b)| f64::from(a - b).abs()))
 }
 
 #[track_caller]

@@ -12,8 +12,9 @@ fn assert_close(ours: &[f64], theirs: &[Value], place: &str) {
 }
 
 #[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn rates_momentum_and_updates_follow_the_recorded_runs() {
-    let Some(path) = shared("reference/schedule.json") else { return };
+    let path = shared("reference/schedule.json");
     let reference: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     for (kind, cos_lr) in [("linear", false), ("cosine", true)] {
         let schedule = Schedule { settings: &Settings { cos_lr, ..Settings::default() }, epochs: 20, batches: 13 };

@@ -1,29 +1,30 @@
-//! Finds what some tests need, and says so when it is missing.
+//! Where the tests' files are, and a comparison that all of them share.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
-
-/// Reports that the current test cannot run. Under `YOLOTRAIN_NO_SKIP`, which CI sets, that is a failure.
-pub fn skip(reason: &str) {
-    assert!(std::env::var_os("YOLOTRAIN_NO_SKIP").is_none(), "this test may not be skipped: {reason}");
-    let thread = std::thread::current();
-    // The harness captures `eprintln!`, but not a direct write.
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
-}
-
-/// A path in `../shared`, the folder of reference data beside the checkout. Skips the test if it is missing.
-pub fn shared(path: &str) -> Option<PathBuf> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(path);
-    if !path.exists() {
-        skip(&format!("{} is missing", path.display()));
-        return None;
-    }
-    Some(path)
-}
 
 /// A path in `tests/fixtures`.
 pub fn fixture(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(path)
+}
+
+/// A path in `../shared`, the folder of reference data beside the checkout. Mark a test that calls this with
+/// `#[cfg_attr(not(has_shared), ignore = "needs ../shared")]`.
+#[track_caller]
+pub fn shared(path: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(path);
+    if !path.exists() {
+        lacking(&path.display().to_string());
+    }
+    path
+}
+
+/// Fails a test that was run without something that it needs. It never passes for lack of work.
+#[track_caller]
+pub fn lacking(what: &str) -> ! {
+    panic!(
+        "this test needs what this machine lacks: {what}; to have such tests ignored, list what it does have in \
+         YOLOTRAIN_TEST_WITH, as docs/testing.md describes"
+    )
 }
 
 /// The largest of some errors. It is NaN if any is, where a fold with `f64::max` would drop that one.

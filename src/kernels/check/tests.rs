@@ -5,7 +5,7 @@ use crate::kernels::spatial::clear;
 use crate::kernels::tile::{Filter, Pass, Product, Tile};
 
 fn queues() -> Vec<Queue> {
-    let Some(gpu) = crate::device::test_gpu() else { return Vec::new() };
+    let gpu = crate::device::test_gpu();
     Format::offered(&gpu.client).into_iter().map(|format| Queue::new(&gpu.client, &gpu.wgpu, format)).collect()
 }
 
@@ -19,6 +19,7 @@ fn assert_passes(difference: Difference, queue: &Queue, what: impl std::fmt::Deb
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn convolutions_equal_their_twin_on_odd_filters_and_sizes() {
     let filters =
         [[8, 8, 1, 1, 0], [24, 40, 3, 1, 1], [40, 24, 3, 2, 1], [8, 16, 6, 2, 2], [16, 72, 1, 2, 0], [8, 8, 5, 1, 2]];
@@ -36,6 +37,7 @@ fn convolutions_equal_their_twin_on_odd_filters_and_sizes() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_tile_that_a_search_may_pick_equals_the_twin() {
     let case = ConvCase::new(filter([24, 136, 3, 2, 1]), ConvCase::ODD);
     // The plain family's tiles are the same in both precisions.
@@ -49,6 +51,7 @@ fn every_tile_that_a_search_may_pick_equals_the_twin() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn normalisation_equals_its_twin() {
     let sizes = [(ConvCase::ODD, 8), (ConvCase::ODD, 264), (Grid { batch: 3, height: 37, width: 41 }, 24)];
     for queue in queues() {
@@ -61,6 +64,7 @@ fn normalisation_equals_its_twin() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn upsampling_and_pooling_equal_their_twins() {
     for queue in queues() {
         for (grid, window) in [(ConvCase::ODD, 5), (ConvCase::ODD, 3), (Grid { batch: 3, height: 1, width: 2 }, 5)] {
@@ -70,13 +74,19 @@ fn upsampling_and_pooling_equal_their_twins() {
 }
 
 #[test]
-fn one_wrong_value_a_nan_or_a_broken_guard_fails_the_comparison() {
+fn one_wrong_value_or_a_nan_fails_the_comparison() {
     let right = noise(0, 1000);
     for wrong in [right[7] + 0.01, f32::NAN] {
         let mut found = right.clone();
         found[7] = wrong;
         assert!(!Difference::between(&right, &found, Format::Half).passed());
     }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn a_broken_guard_fails_the_comparison() {
+    let right = noise(0, 1000);
     for queue in queues() {
         let matrix = Guarded::new(&queue, &right, 8).unwrap();
         assert!(matrix.compare(&right).unwrap().passed());
@@ -86,8 +96,9 @@ fn one_wrong_value_a_nan_or_a_broken_guard_fails_the_comparison() {
 }
 
 #[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_repeated_launch_keeps_its_numbers_while_a_long_recording_exists() {
-    let Some(queue) = queues().pop() else { return };
+    let queue = queues().pop().unwrap();
     let [target, other] = [(); 2].map(|()| queue.upload(&[1.0f32; 4096]).unwrap());
     let _recording = queue.record(|gpu| (1..=600).for_each(|vectors| clear(gpu, &other, 16 * vectors))).unwrap();
     for round in 0..4 {

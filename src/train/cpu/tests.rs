@@ -73,6 +73,7 @@ fn batch(seeds: &[u64]) -> Batch {
 
 #[track_caller]
 fn assert_close(found: &[f32], expected: &[f32], what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}");
     let scale = expected.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
     for (found, expected) in found.iter().zip(expected) {
         assert!((found - expected).abs() <= 2e-4 * scale + 1e-7, "{what}: {found}, not {expected}");

@@ -135,3 +135,16 @@ fn bad_input_exits_2_and_a_failure_on_the_way_exits_1() {
     let wild = "--data data.yaml --weights run/weights/best.mpk --imgsz 64 --epochs 6 --hyp wild.yaml --device cpu";
     run(&scratch, &format!("{wild} --noplots")).failed(1, &["diverged"]);
 }
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn the_list_has_every_flag_that_the_released_program_printed() {
+    let printed = std::fs::read_to_string(crate::support::shared("released/2183421/interface.json")).unwrap();
+    let printed = super::parse(&printed);
+    for Command { start, flags } in commands().iter().filter(|command| !command.start.is_empty()) {
+        let theirs = printed[start.split(' ').next().unwrap()].as_array().unwrap();
+        for name in theirs.iter().filter(|name| *name != "--help") {
+            assert!(flags.iter().any(|flag| name == flag.names[0]), "{start} {name}");
+        }
+    }
+}

@@ -4,6 +4,8 @@
 use serde_json::{Value, json};
 
 use super::{parse, released, run};
+use crate::devices::adapter;
+use crate::harness::Scratch;
 
 const MODEL: &str = "--weights run/weights/best.mpk --imgsz 96 --device cpu";
 
@@ -151,4 +153,28 @@ fn devices_and_bench_print_their_keys_without_a_gpu() {
         "cpu_inference": {"images_per_second": 0.5, "threads": 1, "passed": true, "error": 0.5},
     });
     assert_shaped(&parse(&report.succeeded().stdout), &example, "bench");
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn devices_and_bench_print_their_keys_of_an_adapter() {
+    let scratch = Scratch::new();
+    let adapter = adapter(&scratch, "adapter", |_| true);
+    let example = json!({
+        "index": 0, "name": "", "vendor": "", "kind": "", "api": "", "driver": "", "shader_language": "",
+        "memory_bytes": null, "f16": true, "matrix_units": true, "auto": true, "error": null,
+    });
+    assert_shaped(&adapter, &example, "devices[]");
+
+    let layers = "backbone: [[-1, 1, Conv, [8, 3, 2]]]\nhead: [[[0], 1, Detect, [nc, anchors]]]";
+    scratch.write("one.yaml", format!("nc: 1\ndepth_multiple: 1\nwidth_multiple: 1\nanchors: [[4, 4]]\n{layers}\n"));
+    let flags = "--cfg one.yaml --imgsz 64 --batch-size 1 --no-amp --only step,layers --tune --json";
+    let report = parse(&run(&scratch, &format!("bench {flags} --device {}", adapter["index"])).succeeded().stdout);
+    let line = json!({"name": "", "ms": 0.5, "launches": 1, "tflops": 0.5, "gb_per_second": 0.5, "passed": true, "error": 0.5});
+    assert_shaped(&report, &json!({"step": line, "phases": [line], "layers": [line]}), "bench");
+    let example = json!({
+        "device": "", "kernels": "", "step": {"images_per_second": 0.5, "memory_bytes": 1},
+        "layers": [{"count": 1, "tile": ""}], "tuning": [{"name": "", "trials": [[null]]}],
+    });
+    assert_shaped(&report, &example, "bench");
 }

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::{parse, released, run};
+use super::{copy_of, parse, released, run};
 use crate::harness::{LOSS_COLUMNS, Scratch};
-use crate::support::largest;
+use crate::support::{largest, shared};
 
 /// The entries of the stored model.
 const ITEMS: usize = 127;
@@ -102,4 +102,19 @@ fn a_search_goes_on_from_its_generations() {
 #[test]
 fn a_saved_device_is_still_chosen() {
     assert_eq!(parse(&run(&released(), "devices --json").succeeded().stdout)["saved"]["name"], "cpu");
+}
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn a_run_of_the_released_program_scores_and_resumes_as_it_did() {
+    let scratch = copy_of(&shared("released/2183421/run"));
+    run(&scratch, "val --weights weights/best.mpk --data shapes.yaml --imgsz 96 --device cpu --noplots").succeeded();
+    let [found, expected] = ["runs/val/exp/metrics.json", "metrics.json"].map(|file| parse(&scratch.read(file)));
+    for key in ["map50", "map50_95", "instances"] {
+        assert!((found[key].as_f64().unwrap() - expected[key].as_f64().unwrap()).abs() < 1e-3, "{key}: {found}");
+    }
+    let expected = scratch.table("results.csv");
+    std::fs::remove_file(scratch.path("results.csv")).unwrap();
+    run(&scratch, "--resume weights/epoch28.mpk").succeeded();
+    assert_same_course(&scratch.table("results.csv"), &expected, 29);
 }
