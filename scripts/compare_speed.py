@@ -1,9 +1,9 @@
 """Measures the table in docs/performance.md: yolotrain, and PyTorch on the same machine.
 
-usage: compare_speed.py YOLOTRAIN COCO128_DATA_YAML [--torch SCRIPT]
+usage: compare_speed.py YOLOTRAIN COCO128_DATA_YAML [--torch]
 
-SCRIPT times YOLOv5s in PyTorch. Called with `cuda 16` or `cpu 16`, it prints lines of the form
-`RESULT torch NAME batch 16 median X ms Y img/s`. GPU memory is read from nvidia-smi where that exists.
+`--torch` fills in PyTorch's column by running torch_speed.py with this Python, which then needs PyTorch with CUDA.
+GPU memory is read from nvidia-smi where that exists.
 """
 
 import argparse
@@ -82,13 +82,10 @@ def bench(program: Path, *flags: str) -> Any:
     return json.loads(subprocess.check_output([str(program), "bench", "--json", *flags]))
 
 
-def torch_times(script: Path | None) -> dict[str, float]:
+def torch_times() -> dict[str, float]:
     """Milliseconds for a batch of 16, by name."""
-    if script is None:
-        return {}
-    text = "".join(subprocess.check_output([sys.executable, script, on, "16"], text=True) for on in ("cuda", "cpu"))
-    print(text, file=sys.stderr)
-    return {name: float(ms) for name, ms in re.findall(r"RESULT torch (.+) batch 16 median ([\d.]+) ms", text)}
+    script = Path(__file__).with_name("torch_speed.py")
+    return dict(json.loads(subprocess.check_output([sys.executable, str(script), "--batch-size", "16", "--json"])))
 
 
 def show(measure: str, unit: str, ours: float | None, theirs: float | None = None) -> None:
@@ -100,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--torch", type=Path)
+    parser.add_argument("--torch", action="store_true")
     args = parser.parse_args()
     program, data = args.program.resolve(), args.data.resolve()
     with tempfile.TemporaryDirectory() as name:
@@ -115,18 +112,21 @@ def main() -> None:
         tenfold = train(program, folder, list_repeatedly(data, folder, 10 * REPEATS), "--noval")
         mixed = bench(program, "--only", "step,loader,cpu", "--data", str(folder / "data.yaml"))
         plain, single = (bench(program, "--only", "step", flag) for flag in ("--no-matrix", "--no-amp"))
-    theirs = torch_times(args.torch)
+    theirs = torch_times() if args.torch else {}
     print(f"{mixed['device']}, {os.cpu_count()} cores\n\n| measure | yolotrain | PyTorch |\n|-|-|-|")
     show("end to end, batch 16", "img/s", warm.images_per_second)
     show("end to end, batch 64", "img/s", large.images_per_second)
     show("end to end, batch 16, ten times the images", "img/s", tenfold.images_per_second)
-    show(f"step, {mixed['kernels']}", "ms", mixed["step"]["ms"], theirs.get("amp-channels-last replay"))
+    show(f"step, {mixed['kernels']}", "ms", mixed["step"]["ms"], theirs.get("mixed replay"))
     show(f"step, {plain['kernels']}", "ms", plain["step"]["ms"])
     show(f"step, {single['kernels']}", "ms", single["step"]["ms"], theirs.get("f32 replay"))
+    for precision in ("mixed", "f32") if theirs else ():
+        show(f"step, {precision}, launched from Python", "ms", None, theirs[f"{precision} eager"])
+        show(f"step, {precision}, torch.compile", "ms", None, theirs[f"{precision} compiled"])
     show("GPU memory, batch 16", "GiB", warm.gpu[-1])
     show("GPU memory, batch 64", "GiB", large.gpu[-1])
     show("loader", "img/s", mixed["loader"]["images_per_second"])
-    cpu = theirs.get("cpu eval")
+    cpu = theirs.get("cpu inference")
     show("CPU inference", "img/s", mixed["cpu_inference"]["images_per_second"], cpu and 16_000 / cpu)
     show("launch to first step, warm", "s", warm.first_step_seconds)
     show("launch to first step, cold", "s", cold.first_step_seconds)
