@@ -21,6 +21,7 @@
 
 mod checkpoint;
 mod cli;
+mod compute;
 mod data;
 mod device;
 mod download;

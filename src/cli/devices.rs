@@ -2,8 +2,10 @@
 
 use serde_json::json;
 
-use crate::device::{self, Api, Compute, Description, Kind, Request, Saved};
+use crate::compute::{self, Compute, find};
+use crate::device::{self, Api, Description, Kind, Request, Saved};
 use crate::error::Result;
+use crate::gpu::Gpu;
 
 /// `--device` and `--api`.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -22,7 +24,7 @@ impl DeviceFlags {
     }
 
     pub fn open(&self) -> Result<Compute> {
-        device::open(&self.request())
+        Compute::open(&self.request())
     }
 }
 
@@ -34,6 +36,9 @@ pub struct Args {
     /// Save this device for runs without --device: an index, part of a name or cpu. `auto` forgets the choice
     #[arg(long = "use", value_name = "DEVICE")]
     choice: Option<String>,
+    /// Forget what was found out about every GPU: failed and passed checks, timings and resets
+    #[arg(long)]
+    forget: bool,
     /// List only the adapters of this graphics API
     #[arg(long, value_enum, ignore_case = true)]
     api: Option<Api>,
@@ -44,8 +49,14 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(choice) = &args.choice {
         remember(&request(choice.trim()))?;
     }
-    let adapters = device::list(args.api)?;
-    let auto = device::resolve(&request("auto"))?;
+    if args.forget {
+        compute::forget()?;
+        tracing::info!("Each GPU will be timed and checked again when it is next used");
+    }
+    let opened =
+        |target: device::Target| (target.description.clone(), Gpu::open(&target).err().map(|it| it.to_string()));
+    let adapters: Vec<_> = device::list(args.api, &find)?.into_iter().map(opened).collect();
+    let auto = device::resolve(&request("auto"), &find)?;
     let saved = Saved::load();
     if args.json {
         let is_auto = |adapter: &Description| auto.as_ref().is_some_and(|auto| auto.index == adapter.index);
@@ -83,7 +94,7 @@ fn remember(request: &Request) -> Result<()> {
     if request.device.is_empty() || request.device.eq_ignore_ascii_case("auto") {
         return Saved::forget();
     }
-    Saved::of(device::resolve(request)?.as_ref()).save()
+    Saved::of(device::resolve(request, &find)?.as_ref()).save()
 }
 
 fn table<'a>(adapters: impl Iterator<Item = &'a Description>) -> String {

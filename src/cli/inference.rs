@@ -52,11 +52,13 @@ impl InferenceFlags {
     }
 
     pub fn load(&self) -> Result<Loaded> {
-        let backend = Backend::open(&self.device.request(), self.half, !self.no_matrix)?;
+        // A wrong --device is found before any download.
+        Backend::check(&self.device.request())?;
         let path = super::weights::find(&self.weights, &self.network.network())?;
         let checkpoint = checkpoint::load(&path)?;
         let graph = model::graph(&checkpoint.spec, path.display())?;
         model::check_weights(&graph, &checkpoint.weights, path.display())?;
+        let backend = Backend::open(&self.device.request(), &checkpoint.spec, self.half, !self.no_matrix)?;
         Ok(Loaded {
             model: backend.load(&graph, &checkpoint.weights)?,
             device: backend.to_string(),

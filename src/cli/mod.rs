@@ -24,7 +24,7 @@ use tracing::Level;
 pub use train::library;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::report;
+use crate::{compute, report};
 
 #[derive(Parser)]
 #[command(name = "yolotrain", version, about, args_conflicts_with_subcommands = true, args_override_self = true)]
@@ -82,6 +82,10 @@ impl Command {
 
 /// Runs the program with the arguments of this process.
 pub fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == compute::CHILD_FLAG) {
+        compute::serve();
+    }
+    compute::allow_child();
     let cli = Cli::parse();
     // Only the first rank of a job speaks, but any may have an error to tell.
     if follower().is_none() {

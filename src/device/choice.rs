@@ -1,10 +1,7 @@
 //! The rules by which a request picks an adapter, and what to say when there is none.
 
-use super::{Api, Description, Kind, Request, Saved};
+use super::{Api, Description, Find, Kind, Request, Saved};
 use crate::error::{Error, Result};
-
-/// Gives the adapters of an API, in its order. It may be slow.
-type Find<'a> = &'a dyn Fn(Api) -> Vec<Description>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listed {

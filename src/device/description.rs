@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// A graphics API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Api {
     Vulkan,
@@ -58,7 +58,7 @@ impl fmt::Display for Kind {
     }
 }
 
-/// One adapter through one API. The fields from `shader_language` on are known only once it is open.
+/// One adapter through one API. The fields from `shader_language` on are filled in by [`Target`](super::Target).
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Description {
     /// What `--device` takes.
@@ -68,13 +68,13 @@ pub struct Description {
     pub kind: Kind,
     pub api: Api,
     pub driver: String,
-    /// `SPIR-V`, `WGSL` or `MSL`.
+    /// `SPIR-V` or `WGSL`.
     pub shader_language: &'static str,
     /// In bytes, where the API tells it.
     #[serde(rename = "memory_bytes")]
     pub memory: Option<u64>,
     pub f16: bool,
-    /// Matrix units that multiply f16 and sum in f32.
+    /// Matrix units that our kernels can use.
     pub matrix_units: bool,
 }
 

@@ -1,20 +1,22 @@
-//! Choosing, opening and describing what the work runs on: the CPU, or a GPU through wgpu.
+//! Finding, choosing and describing GPUs, through wgpu. Nothing here runs a kernel.
 
 mod adapters;
 mod choice;
 mod description;
+pub mod profile;
 mod saved;
-mod wgsl;
-
-use std::sync::Arc;
+mod target;
+#[cfg(not(target_os = "macos"))]
+pub mod vulkan;
 
 pub use choice::no_gpu_cure;
 pub use description::{Api, Description, Kind};
+pub use profile::{MatrixUnits, Profile, Vendor};
 pub use saved::Saved;
+pub use target::{Address, Spirv, Target};
 
 use crate::error::Result;
-use adapters::Adapter;
-use choice::Choice;
+use choice::{Choice, Listed};
 
 /// What `--device` and `--api` ask for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,82 +29,81 @@ pub struct Request {
     pub local_rank: Option<usize>,
 }
 
-#[derive(Clone)]
-pub enum Compute {
-    Cpu,
-    Gpu(Gpu),
+/// The adapters of an API, in its order.
+pub type Find<'a> = &'a dyn Fn(Api) -> Vec<Description>;
+
+/// Starts the API in this process, which loads its drivers.
+pub fn find(api: Api) -> Vec<Description> {
+    adapters::descriptions(api)
 }
 
-/// An opened adapter.
-#[derive(Clone)]
-pub struct Gpu {
-    pub client: cubecl::client::Client,
-    /// What the client runs on.
-    pub wgpu: Arc<(wgpu::Device, wgpu::Queue)>,
-    pub description: Box<Description>,
+/// `YOLOTRAIN_WGSL=1` makes a Vulkan adapter run the shaders that DX12 runs, within DX12's limits.
+fn wgsl_is_forced() -> bool {
+    std::env::var_os("YOLOTRAIN_WGSL").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
-impl std::fmt::Display for Compute {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Cpu => f.write_str("CPU"),
-            Self::Gpu(gpu) => gpu.description.fmt(f),
-        }
-    }
+fn target(listed: &Listed) -> Result<Target> {
+    let address = Address { api: listed.description.api, position: listed.position, wgsl: wgsl_is_forced() };
+    let mut target = Target::at(address)?;
+    target.description.index = listed.description.index;
+    Ok(target)
 }
 
-/// Names this very executable, since kernels change between builds of one version.
-pub fn build_id() -> String {
-    let stamp = std::env::current_exe().and_then(std::fs::metadata).map(|file| (file.len(), file.modified().ok()));
-    format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), xxhash_rust::xxh3::xxh3_64(format!("{stamp:?}").as_bytes()))
-}
-
-/// Opens what `request` asks for, and warns if that is no real GPU though the user may think so.
-pub fn open(request: &Request) -> Result<Compute> {
-    match choice::choose(request, Saved::load().as_ref(), &adapters::descriptions)? {
-        Choice::Cpu => Ok(Compute::Cpu),
+/// The GPU that `request` asks for, or none for the CPU. Warns if that is no real GPU though the user may think so.
+pub fn select(request: &Request, find: Find) -> Result<Option<Target>> {
+    match choice::choose(request, Saved::load().as_ref(), find)? {
+        Choice::Cpu => Ok(None),
         Choice::NoGpu(reason) => {
             tracing::warn!("NO GPU FOUND: running on the CPU, which is many times slower. {reason}");
-            Ok(Compute::Cpu)
+            Ok(None)
         }
         Choice::Adapter(listed) => {
             if listed.description.kind == Kind::Software {
                 let name = &listed.description.name;
                 tracing::warn!("{name} is a software adapter, NOT A GPU: it runs on the CPU, slower than --device cpu");
             }
-            let gpu = Adapter::of(&listed).open(listed.description.index)?;
-            if gpu.description.api == Api::Dx12 && !gpu.description.f16 {
-                tracing::info!("For mixed precision on DX12, put Microsoft's dxcompiler.dll beside yolotrain.exe");
-            }
-            Ok(Compute::Gpu(gpu))
+            target(&listed).map(Some)
         }
     }
 }
 
-/// Every adapter, with the reason if it cannot be opened. Opening is what tells its abilities.
-pub fn list(api: Option<Api>) -> Result<Vec<(Description, Option<String>)>> {
-    let listed = choice::list(api, &adapters::descriptions, |_| false)?;
-    let describe = |listed: choice::Listed| match Adapter::of(&listed).open(listed.description.index) {
-        Ok(gpu) => (*gpu.description, None),
-        Err(error) => (listed.description, Some(error.to_string())),
-    };
-    Ok(listed.into_iter().map(describe).collect())
-}
-
-/// The adapter that [`open`] would take, or none for the CPU. Opens nothing.
-pub fn resolve(request: &Request) -> Result<Option<Description>> {
-    Ok(match choice::choose(request, Saved::load().as_ref(), &adapters::descriptions)? {
+/// The adapter that [`select`] would take, without its warnings.
+pub fn resolve(request: &Request, find: Find) -> Result<Option<Description>> {
+    Ok(match choice::choose(request, Saved::load().as_ref(), find)? {
         Choice::Adapter(listed) => Some(listed.description),
         Choice::Cpu | Choice::NoGpu(_) => None,
     })
 }
 
-/// One adapter for all the tests of a process: a GPU if there is one, else software Vulkan.
-#[cfg(test)]
-pub fn test_gpu() -> Gpu {
-    let listed = choice::list(None, &adapters::descriptions, |_| false).unwrap();
-    let Some(best) = listed.iter().min_by_key(|listed| listed.description.kind) else {
-        crate::support::lacking("a GPU or a software adapter")
+/// Every adapter.
+pub fn list(api: Option<Api>, find: Find) -> Result<Vec<Target>> {
+    choice::list(api, find, |_| false)?.iter().map(target).collect()
+}
+
+/// `first`, then the other ways to reach its card: WGSL, and unless `--api` named one, the system's other API. That
+/// API is started only when the iterator gets there.
+pub fn ways_to<'a>(first: &'a Target, api: Option<Api>, find: Find<'a>) -> impl Iterator<Item = Target> + 'a {
+    let wgsl = first.spirv.and_then(|_| Target::at(Address { wgsl: true, ..first.address }).ok());
+    let same_model = move |api: Api| {
+        let all =
+            (0..find(api).len()).filter_map(move |position| Target::at(Address { api, position, wgsl: false }).ok());
+        all.filter(|target| target.model() == first.model())
     };
-    Adapter::of(best).open(best.description.index).unwrap()
+    let others = Api::NATIVE.iter().filter(move |&&other| api.is_none() && other != first.address.api);
+    let others = others.filter_map(move |&other| {
+        let earlier = same_model(first.address.api).filter(|twin| twin.address.position < first.address.position);
+        same_model(other).nth(earlier.count())
+    });
+    std::iter::once(first.clone()).chain(wgsl).chain(others)
+}
+
+/// One adapter for all the tests of a process: that of `YOLOTRAIN_TEST_DEVICE` and `YOLOTRAIN_TEST_API`, which take what
+/// `--device` and `--api` take, else a GPU, else a software adapter.
+#[cfg(test)]
+pub fn test_target() -> Option<Target> {
+    let api = std::env::var("YOLOTRAIN_TEST_API").ok().map(|name| clap::ValueEnum::from_str(&name, true).unwrap());
+    match std::env::var("YOLOTRAIN_TEST_DEVICE") {
+        Ok(device) => select(&Request { device, api, local_rank: None }, &find).unwrap(),
+        Err(_) => list(api, &find).unwrap().into_iter().min_by_key(|target| target.profile.kind),
+    }
 }

@@ -19,6 +19,7 @@ pub fn agent(address: &str) -> Result<Agent> {
         let cure = "give --mirror or YOLOTRAIN_MIRROR one that starts with http:// or https://";
         return Err(Error::input(format!("{}: not a web address; {cure}", without_password(address))));
     };
+    #[allow(deprecated, reason = "it lacks post-quantum key exchange, which public downloads do not need")]
     let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
     let config = Agent::config_builder()
         .proxy(proxy(scheme, &variable)?)

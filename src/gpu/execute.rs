@@ -1,14 +1,13 @@
 //! The launches of each step.
 
-use cubecl::server::Handle;
-
 use super::network::Network;
 use super::program::{IMAGES, LABELS, SCRATCH, TOTALS};
 use super::steps::{Place, Step};
+use crate::gpu::runtime::Buffer;
+use crate::gpu::runtime::Launcher;
 use crate::kernels::conv::{Output, convolve};
 use crate::kernels::loss::{self, Level};
 use crate::kernels::norm::{self, Destinations, Totals};
-use crate::kernels::queue::Launcher;
 use crate::kernels::spatial::{clear, read_images, resample};
 use crate::kernels::tile::Pass;
 use crate::kernels::view::{At, Grid};
@@ -17,11 +16,11 @@ use crate::types::engine::LossSettings;
 
 /// What only training needs.
 pub struct Learning {
-    pub gradients: Handle,
-    pub control: Handle,
-    pub anchors: Handle,
-    pub matches: Handle,
-    pub losses: Handle,
+    pub gradients: Buffer,
+    pub control: Buffer,
+    pub anchors: Buffer,
+    pub matches: Buffer,
+    pub losses: Buffer,
     pub settings: LossSettings,
 }
 

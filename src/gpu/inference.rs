@@ -2,7 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use cubecl::future::block_on;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
 use super::execute::Execution;
@@ -11,8 +12,8 @@ use super::packing::Packing;
 use super::program::Program;
 use super::tuning::Tiles;
 use crate::error::Result;
+use crate::gpu::runtime::{Format, Queue};
 use crate::kernels::norm::{Totals, statistics};
-use crate::kernels::queue::Queue;
 use crate::types::batch::{Images, Logits};
 use crate::types::engine::Forward;
 use crate::types::graph::Graph;
@@ -40,7 +41,7 @@ impl Inference {
                     statistics(gpu, none, &network.parameters, unit.affine, network.coefficients(index, 0));
                 }
             }
-        });
+        })?;
         Ok(Self { network: Mutex::new(network), biases })
     }
 }
@@ -48,32 +49,37 @@ impl Inference {
 impl Forward for Inference {
     fn forward(&self, images: &Images) -> Result<Vec<Vec<Logits>>> {
         let mut reads = Vec::new();
-        {
+        let format = {
             let mut network = self.network.lock().unwrap_or_else(PoisonError::into_inner);
             let images = network.load(images, 0, || ())?;
             let execution = Execution { network: &network, images, learning: None, joined: None };
-            network.queue.launch(|gpu| execution.launch_all(gpu));
+            network.queue.launch(|gpu| execution.launch_all(gpu))?;
             for &logits in &network.program.plan.logits {
                 let (grid, view) = (execution.grid(logits), network.view(logits));
-                reads.push((
-                    grid,
-                    view.pitch,
-                    network.queue.read_activations_later(view.buffer, grid.pixels() * view.pitch)?,
-                ));
+                let row_bytes = view.pitch * network.queue.format.bytes();
+                reads.push((grid, row_bytes, network.queue.read_later::<u8>(view.buffer, grid.pixels() * row_bytes)?));
             }
-        }
+            network.queue.format
+        };
         let mut results = vec![Vec::new(); images.count];
-        for ((grid, pitch, read), bias) in reads.into_iter().zip(&self.biases) {
-            let (height, width, activations) = (grid.height, grid.width, block_on(read)?);
-            results.par_iter_mut().enumerate().for_each(|(image, levels)| {
-                let cells = height * width;
-                let mut values = vec![0.0; cells * bias.len()];
-                for (cell, row) in (image * cells..).zip(values.chunks_exact_mut(bias.len())) {
-                    activations.copy_to(cell * pitch, row);
-                    row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
-                }
-                levels.push(Logits { height, width, values });
-            });
+        for ((grid, row_bytes, read), bias) in reads.into_iter().zip(&self.biases) {
+            let (height, width) = (grid.height, grid.width);
+            read.wait(|bytes| {
+                results.par_iter_mut().zip(bytes.par_chunks(height * width * row_bytes)).for_each(|(levels, image)| {
+                    let mut values = vec![0.0; height * width * bias.len()];
+                    for (from, row) in image.chunks_exact(row_bytes).zip(values.chunks_exact_mut(bias.len())) {
+                        let from = &from[..bias.len() * format.bytes()];
+                        match format {
+                            Format::Single => row.copy_from_slice(bytemuck::cast_slice(from)),
+                            Format::Half | Format::Matrix(_) => {
+                                bytemuck::cast_slice::<u8, f16>(from).convert_to_f32_slice(row)
+                            }
+                        }
+                        row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+                    }
+                    levels.push(Logits { height, width, values });
+                });
+            })?;
         }
         Ok(results)
     }

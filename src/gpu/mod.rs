@@ -6,6 +6,7 @@
 mod execute;
 mod inference;
 mod layout;
+mod measure;
 mod network;
 mod packing;
 mod plan;
@@ -13,6 +14,7 @@ mod profile;
 mod program;
 mod ranks;
 mod readback;
+pub mod runtime;
 mod search;
 mod slots;
 mod steps;
@@ -23,24 +25,30 @@ mod tuning;
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
+pub use measure::{fastest_tiles, speed};
 pub use profile::{Cost, Layer, Profiler};
+pub use runtime::Gpu;
 pub use search::Search;
 
-use crate::device::Gpu;
+use crate::device::{Profile, Target};
 use crate::error::{Error, Result};
 use crate::kernels::conv::{Output, convolve};
-use crate::kernels::format::Format;
-use crate::kernels::queue::{Launcher, Queue};
-use crate::kernels::tile::{Filter, Pass, Product, Tile};
+use crate::kernels::tile::{Class, Filter, Pass, Product, Tile};
 use crate::kernels::view::{At, Grid, View};
 use crate::types::engine::{Engine, EngineSettings, Forward, State};
 use crate::types::graph::Graph;
 use crate::types::weights::Weights;
 use program::Program;
-use tuning::Tiles;
+use runtime::{Format, Queue};
+use tuning::{Shape, Tiles};
 
-/// Which kernels run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A submission's arithmetic until the GPU's speed is known: about 50 ms of the slowest that can train.
+const CAUTIOUS_FLOPS: usize = 5_000_000_000;
+
+/// Which family of kernels runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     /// f16 activations, with f32 sums and master weights.
     pub mixed: bool,
@@ -51,6 +59,11 @@ pub struct Path {
 impl Path {
     fn of(format: Format) -> Self {
         Self { mixed: format != Format::Single, matrix: matches!(format, Format::Matrix(_)) }
+    }
+
+    fn format(self, target: &Target) -> Result<Format> {
+        let format = Format::offered(&target.profile).into_iter().find(|&format| Self::of(format) == self);
+        format.ok_or_else(|| Error::failed(format!("{} does not offer {self}", target.description)))
     }
 }
 
@@ -64,64 +77,100 @@ impl fmt::Display for Path {
     }
 }
 
-/// The paths that the device offers and the flags allow, best first. The last is always f32.
-pub fn paths(gpu: &Gpu, amp: bool, matrix: bool) -> Vec<Path> {
-    let offered = Format::offered(&gpu.client).into_iter().map(Path::of);
+/// The paths that the device offers and the flags allow, from the usually fastest down. The last is always f32.
+pub fn paths(profile: &Profile, amp: bool, matrix: bool) -> Vec<Path> {
+    let offered = Format::offered(profile).into_iter().map(Path::of);
     offered.filter(|path| (amp || !path.mixed) && (matrix || !path.matrix)).collect()
 }
 
-fn open(gpu: &Gpu, path: Path) -> Result<(Queue, Tiles)> {
-    let format = Format::offered(&gpu.client).into_iter().find(|&format| Path::of(format) == path);
-    let format = format.ok_or_else(|| Error::failed(format!("{} does not offer {path}", gpu.description)))?;
-    let queue = Queue::new(&gpu.client, &gpu.wgpu, format);
-    let tiles = Tiles::by_rule(format, queue.shared_memory());
-    let file = tiles.file(&gpu.description.fingerprint());
-    Ok((queue, tiles.load(&file)))
+/// All that decides which kernels run on a device, and so the last bits of every result.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Selection {
+    pub path: Path,
+    /// What was fastest on first start, and what `bench --tune` found.
+    pub measured: Vec<(Class, Tile)>,
+    pub tuned: Vec<(Shape, Tile)>,
 }
 
-/// A number that changes when `bench --tune` saves other tiles for this path.
-pub fn tuning_id(gpu: &Gpu, path: Path) -> u64 {
-    open(gpu, path).map_or(0, |(_, tiles)| xxhash_rust::xxh3::xxh3_64(format!("{:?}", tiles.saved).as_bytes()))
+impl Selection {
+    /// With the device profile's tiles.
+    pub fn by_rule(path: Path) -> Self {
+        Self { path, measured: Vec::new(), tuned: Vec::new() }
+    }
+
+    /// With what `bench --tune` has saved for this device.
+    pub fn tuned(self, target: &Target) -> Result<Self> {
+        let file = Tiles::by_rule(self.path.format(target)?, target.profile).file(&target.description.fingerprint());
+        Ok(Self { tuned: Tiles::load(&file), ..self })
+    }
 }
 
-pub fn trainer(
-    gpu: &Gpu,
-    path: Path,
-    graph: &Graph,
-    state: &State,
-    settings: &EngineSettings,
-) -> Result<Box<dyn Engine>> {
-    let (queue, tiles) = open(gpu, path)?;
-    Ok(Box::new(trainer::Trainer::new(&queue, tiles, graph, state, settings)?))
+/// A [`Selection`] on an opened device.
+#[derive(Clone)]
+pub struct Kernels {
+    queue: Queue,
+    tiles: Tiles,
 }
 
-/// Takes unfused weights.
-pub fn inference(gpu: &Gpu, path: Path, graph: &Graph, weights: &Weights) -> Result<Box<dyn Forward>> {
-    let (queue, tiles) = open(gpu, path)?;
-    Ok(Box::new(inference::Inference::new(&queue, tiles, graph, weights)?))
+impl Kernels {
+    /// A submission does at most `flops` of arithmetic.
+    pub fn new(gpu: &Gpu, selection: &Selection, flops: Option<usize>) -> Result<Self> {
+        let format = selection.path.format(gpu)?;
+        let tiles = Tiles::by_rule(format, gpu.profile).with(&selection.measured, &selection.tuned);
+        Ok(Self { queue: Queue::new(gpu, format, flops.unwrap_or(CAUTIOUS_FLOPS)), tiles })
+    }
+
+    pub fn by_rule(gpu: &Gpu, path: Path) -> Result<Self> {
+        Self::new(gpu, &Selection::by_rule(path), None)
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.queue.gpu
+    }
+
+    pub fn path(&self) -> Path {
+        Path::of(self.queue.format)
+    }
+
+    pub fn trainer(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {
+        Ok(Box::new(trainer::Trainer::new(&self.queue, self.tiles.clone(), graph, state, settings)?))
+    }
+
+    /// Takes unfused weights.
+    pub fn inference(&self, graph: &Graph, weights: &Weights) -> Result<Box<dyn Forward>> {
+        Ok(Box::new(inference::Inference::new(&self.queue, self.tiles.clone(), graph, weights)?))
+    }
+
+    /// About the GPU memory that training on such a batch needs, or none if one tensor is over the API's size limit.
+    pub fn training_bytes(&self, graph: &Graph, batch: usize, height: usize, width: usize) -> Option<u64> {
+        let program = Program::new(graph, self.tiles.clone(), Some(&[]));
+        let buffers = program.working_bytes(Grid { batch, height, width }, 0);
+        let allowed = buffers.iter().all(|&bytes| bytes as u64 <= self.gpu().profile.largest_buffer);
+        allowed.then(|| (program.state_bytes(2) + buffers.iter().sum::<usize>()) as u64)
+    }
+
+    /// `a [m, k]` times the transpose of `b [n, k]` on the convolution kernel, and the seconds that takes.
+    pub fn matmul(&self, a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) -> Result<(Vec<f32>, f64)> {
+        let (queue, lanes) = (&self.queue, self.queue.format.lanes());
+        assert!(
+            a.len() == m * k && b.len() == n * k && n % lanes == 0 && k % lanes == 0,
+            "sides must be whole vectors"
+        );
+        let filter = Filter { inputs: k, outputs: n, kernel: 1, stride: 1, pad: 0 };
+        let shape = Shape { pass: Pass::Forward, filter, stride: 1 };
+        let (product, tile): (Product, _) = (shape.on(Grid { batch: 1, height: 1, width: m }), self.tiles.of(shape));
+        let turned: Vec<f32> = (0..k * n).map(|index| b[index % n * k + index / n]).collect();
+        let (left, right) = (queue.upload_activations(a)?, queue.upload_activations(&turned)?);
+        let result = queue.allocate(m * n * queue.format.bytes())?;
+        let (from, weights, to) = (View::dense(&left, k), At { buffer: &right, offset: 0 }, View::dense(&result, n));
+        let timing = queue.time(5, |gpu| convolve(gpu, product, tile, from, weights, to, Output::Store))?;
+        Ok((queue.read_activations(&result, m * n)?, timing.seconds))
+    }
 }
 
-/// About the GPU memory that training on such a batch needs, or none if one tensor is over the API's size limit.
-pub fn training_bytes(gpu: &Gpu, path: Path, graph: &Graph, batch: usize, height: usize, width: usize) -> Option<u64> {
-    let (queue, tiles) = open(gpu, path).ok()?;
-    let program = Program::new(graph, tiles, Some(&[]));
-    let buffers = program.working_bytes(Grid { batch, height, width }, 0);
-    let allowed = buffers.iter().all(|&bytes| bytes as u64 <= queue.largest_buffer());
-    allowed.then(|| (program.state_bytes(2) + buffers.iter().sum::<usize>()) as u64)
-}
-
-/// `a [m, k]` times the transpose of `b [n, k]` on the convolution kernel, and the seconds that takes.
-pub fn matmul(gpu: &Gpu, path: Path, a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) -> Result<(Vec<f32>, f64)> {
-    let (queue, _) = open(gpu, path)?;
-    let lanes = queue.format.lanes();
-    assert!(a.len() == m * k && b.len() == n * k && n % lanes == 0 && k % lanes == 0, "sides must be whole vectors");
-    let filter = Filter { inputs: k, outputs: n, kernel: 1, stride: 1, pad: 0 };
-    let product = Product { pass: Pass::Forward, filter, grid: Grid { batch: 1, height: 1, width: m } };
-    let tile = Tile::by_rule(queue.format, product.pass, filter, queue.shared_memory());
-    let turned: Vec<f32> = (0..k * n).map(|index| b[index % n * k + index / n]).collect();
-    let (left, right) = (queue.upload_activations(a)?, queue.upload_activations(&turned)?);
-    let result = queue.allocate(m * n * queue.format.bytes())?;
-    let (from, weights, to) = (View::dense(&left, k), At { buffer: &right, offset: 0 }, View::dense(&result, n));
-    let timing = queue.time(5, |gpu: &Launcher| convolve(gpu, product, tile, from, weights, to, Output::Store))?;
-    Ok((queue.read_activations(&result, m * n)?, timing.seconds))
+/// The adapter of [`crate::device::test_target`], opened.
+#[cfg(test)]
+pub fn test_gpu() -> Gpu {
+    let target = crate::device::test_target();
+    Gpu::open(&target.unwrap_or_else(|| crate::support::lacking("a GPU or a software adapter"))).unwrap()
 }

@@ -1,49 +1,28 @@
 //! A program's buffers on a device.
 
-use cubecl::server::Handle;
-
 use super::program::{FIRST_SLOT, IMAGES, Program};
 use super::steps::Place;
 use crate::error::{Error, Result};
+use crate::gpu::runtime::Buffer;
+use crate::gpu::runtime::Staging;
+use crate::gpu::runtime::{Launcher, Queue};
 use crate::kernels::norm::COEFFICIENTS;
-use crate::kernels::queue::{Launcher, Queue};
-use crate::kernels::staging::Staging;
 use crate::kernels::update::{copy_weights, patches};
 use crate::kernels::view::{At, Grid, View};
 use crate::types::batch::Images;
 
 pub struct Network {
     pub program: Program,
-    pub parameters: Handle,
+    pub parameters: Buffer,
     /// The convolutions' weights in the activations' precision, for the forward pass and for the data gradient.
-    pub forward: Handle,
-    pub mirrored: Handle,
-    patches: (Handle, usize),
-    coefficients: Handle,
+    pub forward: Buffer,
+    pub mirrored: Buffer,
+    patches: (Buffer, usize),
+    coefficients: Buffer,
     /// Empty until the first batch, and after a failed allocation.
-    working: Vec<Option<Handle>>,
+    working: Vec<Option<Buffer>>,
     staging: Staging,
-    /// Last, so that it is dropped after the buffers.
-    pub queue: Releasing,
-}
-
-/// A queue that gives unused memory back to the driver when it is dropped.
-pub struct Releasing(Queue);
-
-impl std::ops::Deref for Releasing {
-    type Target = Queue;
-
-    fn deref(&self) -> &Queue {
-        &self.0
-    }
-}
-
-impl Drop for Releasing {
-    fn drop(&mut self) {
-        if let Err(error) = self.0.release() {
-            tracing::debug!("cannot release GPU memory: {error}");
-        }
-    }
+    pub queue: Queue,
 }
 
 impl Network {
@@ -58,10 +37,10 @@ impl Network {
             coefficients: queue.allocate(4 * layout.coefficients)?,
             working: Vec::new(),
             staging: Staging::default(),
-            queue: Releasing(queue.clone()),
+            queue: queue.clone(),
             program,
         };
-        queue.launch(|gpu| network.copy_weights(gpu));
+        queue.launch(|gpu| network.copy_weights(gpu))?;
         Ok(network)
     }
 
@@ -90,16 +69,15 @@ impl Network {
     pub fn reserve(&mut self, images: Grid, label_words: usize, moving: impl FnOnce()) -> Result<()> {
         let needed = self.program.working_bytes(images, label_words);
         self.working.resize(needed.len(), None);
-        let too_small =
-            |buffer: &Option<Handle>, bytes: usize| buffer.as_ref().is_none_or(|it| it.size_in_used() < bytes as u64);
+        let too_small = |buffer: &Option<Buffer>, bytes: usize| buffer.as_ref().is_none_or(|it| it.size() < bytes);
         if !self.working.iter().zip(&needed).any(|(buffer, &bytes)| too_small(buffer, bytes)) {
             return Ok(());
         }
         moving();
         for (buffer, &bytes) in self.working.iter_mut().zip(&needed) {
-            buffer.take_if(|it| it.size_in_used() < bytes as u64);
+            buffer.take_if(|it| it.size() < bytes);
         }
-        self.queue.release()?;
+        self.queue.sync()?;
         for (index, bytes) in needed.into_iter().enumerate() {
             if self.working[index].is_none() {
                 // What did fit of a batch that does not would crowd out a smaller one.
@@ -113,14 +91,14 @@ impl Network {
     /// Frees the working buffers.
     pub fn unload(&mut self) -> Result<()> {
         self.working.clear();
-        self.queue.release()
+        self.queue.sync()
     }
 
     pub fn working_bytes(&self) -> usize {
-        self.working.iter().flatten().map(|buffer| buffer.size() as usize).sum()
+        self.working.iter().flatten().map(|buffer| buffer.size()).sum()
     }
 
-    pub fn buffer(&self, index: usize) -> &Handle {
+    pub fn buffer(&self, index: usize) -> &Buffer {
         self.working[index].as_ref().expect("a batch is loaded before it runs")
     }
 

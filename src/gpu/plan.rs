@@ -3,7 +3,7 @@
 use super::layout::{Layout, Unit};
 use super::slots::{Slots, Tensor};
 use super::steps::{Place, Step};
-use crate::kernels::format::Format;
+use crate::gpu::runtime::Format;
 use crate::kernels::spatial::Source;
 use crate::types::graph::{Graph, NodeId, Op};
 

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::Path;
+use super::Kernels;
 use super::execute::Execution;
+use super::runtime::Queue;
 use super::steps::{Place, Step};
 use super::trainer::Trainer;
 use super::tuning::Shape;
-use crate::device::Gpu;
 use crate::error::Result;
 use crate::kernels::check::{self, ConvCase, Difference};
 use crate::kernels::tile::{Pass, Product, Tile};
@@ -75,19 +75,17 @@ pub struct Profiler {
 
 impl Profiler {
     pub fn new(
-        gpu: &Gpu,
-        path: Path,
+        kernels: &Kernels,
         graph: &Graph,
         state: &State,
         settings: &EngineSettings,
         batch: &Batch,
     ) -> Result<Self> {
-        let (queue, tiles) = super::open(gpu, path)?;
-        let mut trainer = Trainer::new(&queue, tiles, graph, state, settings)?;
+        let mut trainer = Trainer::new(&kernels.queue, kernels.tiles.clone(), graph, state, settings)?;
         trainer.accumulate(batch)?;
         trainer.take_losses(true)?;
         let images = Grid { batch: batch.images.count, height: batch.images.height, width: batch.images.width };
-        Ok(Self { trainer, images, fingerprint: gpu.description.fingerprint() })
+        Ok(Self { trainer, images, fingerprint: kernels.queue.gpu.description.fingerprint() })
     }
 
     pub fn memory(&self) -> u64 {
@@ -100,7 +98,16 @@ impl Profiler {
 
     /// Forward, loss and backward.
     pub fn step(&self) -> Result<Cost> {
-        self.cost(&self.execution().network.program.plan.steps, 21)
+        let network = self.execution().network;
+        self.cost(&network.queue, &network.program.plan.steps, 21)
+    }
+
+    /// A line for each launch of a step and its update.
+    pub fn launches(&self) -> Vec<String> {
+        self.execution().network.queue.describe(|gpu| {
+            self.execution().launch_all(gpu);
+            self.trainer.launch_update(gpu, &IDLE);
+        })
     }
 
     /// Seconds per batch as training runs it, with the upload and an update each time.
@@ -140,7 +147,7 @@ impl Profiler {
                 product: shape.on(self.images),
                 tile,
                 count: steps.len(),
-                cost: self.cost(&steps, 5)?,
+                cost: self.cost(&network.queue.in_order(), &steps, 5)?,
                 difference,
             })
         };
@@ -168,7 +175,7 @@ impl Profiler {
         for (name, difference) in PHASES.into_iter().zip(differences) {
             let steps: Vec<_> =
                 network.program.plan.steps.iter().copied().filter(|&step| phase(step) == name).collect();
-            phases.push(Phase { name, cost: self.cost(&steps, 7)?, difference });
+            phases.push(Phase { name, cost: self.cost(&network.queue.in_order(), &steps, 7)?, difference });
         }
         let timing = network.queue.time(7, |gpu| self.trainer.launch_update(gpu, &IDLE))?;
         // The update reads and writes nearly all of the state once.
@@ -182,11 +189,10 @@ impl Profiler {
         Ok(phases)
     }
 
-    fn cost(&self, steps: &[Step], samples: usize) -> Result<Cost> {
+    fn cost(&self, queue: &Queue, steps: &[Step], samples: usize) -> Result<Cost> {
         let execution = self.execution();
         let program = &execution.network.program;
-        let timing =
-            execution.network.queue.time(samples, |gpu| steps.iter().for_each(|&it| execution.launch(gpu, it)))?;
+        let timing = queue.time(samples, |gpu| steps.iter().for_each(|&it| execution.launch(gpu, it)))?;
         let products = steps.iter().filter_map(|step| step.product());
         let flops = products.map(|(unit, pass)| program.shape(unit, pass).on(self.images).flops()).sum();
         let size = |it: Place| execution.grid(it).pixels() * it.columns * program.plan.tensors[it.tensor].bytes;

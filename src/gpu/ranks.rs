@@ -1,13 +1,12 @@
 //! What ranks exchange. wgpu has no transfer between devices, so every sum passes through the host.
 
-use cubecl::server::Handle;
-
 use super::execute::{Execution, Joined};
 use super::program::TOTALS;
 use super::steps::Step;
 use crate::error::Result;
-use crate::kernels::queue::Queue;
-use crate::kernels::staging::Staging;
+use crate::gpu::runtime::Buffer;
+use crate::gpu::runtime::Queue;
+use crate::gpu::runtime::Staging;
 use crate::types::engine::Collective;
 
 /// Sums the gradients over the ranks. Its host memory is kept, since mapping it afresh costs more than the sum.
@@ -19,22 +18,21 @@ pub struct Reduction {
 
 impl Reduction {
     /// A device read.
-    pub fn sum(&mut self, queue: &Queue, ranks: &dyn Collective, gradients: &Handle, count: usize) -> Result<()> {
-        self.values.resize(count, 0.0);
-        queue.read_into(gradients, &mut self.values)?;
+    pub fn sum(&mut self, queue: &Queue, ranks: &dyn Collective, gradients: &Buffer, count: usize) -> Result<()> {
+        self.values.clear();
+        queue.read_later(gradients, count)?.wait(|values| self.values.extend_from_slice(values))?;
         ranks.sum(&mut self.values)?;
         self.staging.write(queue, gradients, bytemuck::cast_slice(&self.values))
     }
 }
 
 /// Replaces the first row of `buffer` with the sum of its `rows` rows over all ranks. A device read.
-fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Handle, rows: usize, width: usize) -> Result<()> {
+fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Buffer, rows: usize, width: usize) -> Result<()> {
     let all: Vec<f32> = queue.read(buffer, rows * width)?;
     let column = |column: usize| all.iter().skip(column).step_by(width).map(|&it| f64::from(it)).sum::<f64>();
     let mut values: Vec<f32> = (0..width).map(|index| column(index) as f32).collect();
     ranks.sum(&mut values)?;
-    queue.write(buffer, &values);
-    Ok(())
+    queue.write(buffer, &values)
 }
 
 /// Runs the step so that the ranks compute what one would on their joined batch.
@@ -54,7 +52,7 @@ pub fn run_joined(execution: Execution, ranks: &dyn Collective) -> Result<()> {
         } else if let Some(matches) = matches.take_if(|_| matches!(step, Step::Loss { .. })) {
             sum_rows(queue, ranks, matches, 1, program.plan.logits.len())?;
         }
-        queue.launch(|gpu| Execution { joined, ..execution }.launch(gpu, step));
+        queue.launch(|gpu| Execution { joined, ..execution }.launch(gpu, step))?;
     }
     Ok(())
 }

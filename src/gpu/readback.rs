@@ -1,53 +1,41 @@
-//! Reads each batch's losses late, on a thread of its own, so that the training loop never waits for them.
+//! Reads each batch's losses late, so that the training loop does not wait for them.
 
-use std::future::Future;
-use std::pin::Pin;
-use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
+use std::collections::VecDeque;
 
-use cubecl::future::block_on;
-
-use crate::error::{Error, Result};
+use super::runtime::Read;
+use crate::error::Result;
 use crate::types::engine::Losses;
 
-/// Reads that may wait behind the one in progress. This bounds how far the host runs ahead of the GPU, and with it
-/// the memory that holds images on their way.
+/// Batches that may be queued behind the one in progress. This bounds how far the host runs ahead of the GPU.
 const AHEAD: usize = 2;
 
-type Read = Pin<Box<dyn Future<Output = Result<Vec<f32>>> + Send>>;
-
+#[derive(Default)]
 pub struct Readback {
-    reads: SyncSender<Read>,
-    results: Receiver<Result<Vec<f32>>>,
-    outstanding: usize,
+    reads: VecDeque<Read<Losses>>,
+    arrived: Vec<Losses>,
 }
 
 impl Readback {
-    pub fn new() -> Self {
-        let (reads, queued) = sync_channel::<Read>(AHEAD);
-        let (finished, results) = channel();
-        std::thread::spawn(move || queued.into_iter().try_for_each(|read| finished.send(block_on(read))));
-        Self { reads, results, outstanding: 0 }
-    }
-
-    pub fn push(&mut self, read: impl Future<Output = Result<Vec<f32>>> + Send + 'static) -> Result<()> {
-        self.outstanding += 1;
-        self.reads.send(Box::pin(read)).map_err(|_| stopped())
+    pub fn push(&mut self, read: Read<Losses>) -> Result<()> {
+        self.reads.push_back(read);
+        self.receive(AHEAD + 1)
     }
 
     /// The losses that have arrived, or with `wait` all of them.
     pub fn take(&mut self, wait: bool) -> Result<Vec<Losses>> {
-        let mut losses = Vec::new();
-        while self.outstanding > 0 {
-            let next =
-                if wait { Some(self.results.recv().map_err(|_| stopped())?) } else { self.results.try_recv().ok() };
-            let Some(next) = next else { break };
-            self.outstanding -= 1;
-            losses.extend(next?.first_chunk().copied());
-        }
-        Ok(losses)
+        self.receive(if wait { 0 } else { usize::MAX })?;
+        Ok(std::mem::take(&mut self.arrived))
     }
-}
 
-fn stopped() -> Error {
-    Error::failed("the GPU's results cannot be read; update its driver, and run `yolotrain doctor`")
+    /// Takes in what has arrived, and waits until at most `left` reads remain.
+    fn receive(&mut self, left: usize) -> Result<()> {
+        while let Some(mut read) = self.reads.pop_front() {
+            if self.reads.len() < left && !read.has_arrived()? {
+                self.reads.push_front(read);
+                break;
+            }
+            self.arrived.push(read.wait(|losses| losses[0])?);
+        }
+        Ok(())
+    }
 }

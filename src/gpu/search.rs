@@ -21,13 +21,10 @@ impl Profiler {
         let (shapes, mut cases, mut searches) = (self.shapes(), BTreeMap::new(), Vec::new());
         let mut chosen = self.execution().network.program.tiles.clone();
         // A GPU lowers its clock while it waits for a compiler, so compile everything first and then warm it up.
-        for (&shape, steps) in &shapes {
-            for tile in chosen.candidates(shape.pass) {
-                self.try_tile(&chosen, shape, tile)?;
-                let execution = self.execution();
-                execution.network.queue.launch(|gpu| execution.launch(gpu, steps[0]));
-            }
-        }
+        let products = shapes
+            .keys()
+            .flat_map(|shape| chosen.candidates(shape.pass).into_iter().map(|tile| (shape.on(self.images), tile)));
+        super::measure::compile(&self.execution().network.queue, &Vec::from_iter(products))?;
         self.trainer.retile(chosen.clone(), self.images)?;
         self.step()?;
         for (&shape, steps) in &shapes {

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::steps::Step;
-use super::tuning::Shape;
 use super::*;
 use crate::device::Kind;
 use crate::kernels::check::ConvCase;
@@ -13,9 +12,10 @@ pub fn check_convolutions(gpu: &Gpu, graphs: &[Graph]) -> usize {
     // Software rendering would take an hour over the widest layers on more pixels.
     let grid =
         if gpu.description.kind == Kind::Software { Grid { batch: 1, height: 3, width: 5 } } else { ConvCase::ODD };
-    let opened: Vec<_> = paths(gpu, true, true).into_iter().map(|path| open(gpu, path).unwrap()).collect();
+    let opened: Vec<_> =
+        paths(&gpu.profile, true, true).into_iter().map(|path| Kernels::by_rule(gpu, path).unwrap()).collect();
     let mut filters = BTreeMap::<_, BTreeSet<_>>::new();
-    for (index, (_, tiles)) in opened.iter().enumerate() {
+    for (index, Kernels { tiles, .. }) in opened.iter().enumerate() {
         for program in graphs.iter().map(|graph| Program::new(graph, tiles.clone(), Some(&[]))) {
             for shape in program.plan.steps.iter().filter_map(|step| step.product()).map(|it| program.shape(it.0, it.1))
             {
@@ -26,8 +26,8 @@ pub fn check_convolutions(gpu: &Gpu, graphs: &[Graph]) -> usize {
     for (&filter, products) in &filters {
         let case = ConvCase::new(filter, grid);
         for &(index, pass, tile) in products {
-            let difference = case.difference(&opened[index].0, pass, tile).unwrap();
-            assert!(difference.passed(), "{:?} {filter:?} {pass:?} {tile}: {difference:?}", opened[index].0.format);
+            let difference = case.difference(&opened[index].queue, pass, tile).unwrap();
+            assert!(difference.passed(), "{:?} {filter:?} {pass:?} {tile}: {difference:?}", opened[index].queue.format);
         }
     }
     filters.values().map(BTreeSet::len).sum()
@@ -36,7 +36,9 @@ pub fn check_convolutions(gpu: &Gpu, graphs: &[Graph]) -> usize {
 #[test]
 fn frozen_layers_have_no_backward_steps_and_free_their_memory() {
     let graph = crate::model::graph(&crate::model::load_spec("yolov5n".as_ref()).unwrap(), "yolov5n").unwrap();
-    let program = |frozen: &[usize]| Program::new(&graph, Tiles::by_rule(Format::Half, 32 << 10), Some(frozen));
+    let program = |frozen: &[usize]| {
+        Program::new(&graph, Tiles::by_rule(Format::Half, crate::device::profile::examples()[0].1), Some(frozen))
+    };
     let (whole, frozen) = (program(&[]), program(&Vec::from_iter(0..10)));
     let first_layer = |program: &Program| {
         let backward = program.plan.steps.iter().filter_map(|step| match *step {
@@ -56,7 +58,8 @@ fn frozen_layers_have_no_backward_steps_and_free_their_memory() {
 #[test]
 fn saved_tiles_come_back_but_a_damaged_file_or_an_unknown_tile_leaves_the_rule() {
     let folder = tempfile::tempdir().unwrap();
-    let (file, rule) = (folder.path().join("new/tiles.json"), Tiles::by_rule(Format::Single, 32 << 10));
+    let (file, rule) =
+        (folder.path().join("new/tiles.json"), Tiles::by_rule(Format::Single, crate::device::profile::examples()[0].1));
     let filter = Filter { inputs: 64, outputs: 64, kernel: 3, stride: 1, pad: 1 };
     let shape = Shape { pass: Pass::Forward, filter, stride: 8 };
     let other = rule.candidates(shape.pass).into_iter().find(|&tile| tile != rule.of(shape)).unwrap();
@@ -64,8 +67,8 @@ fn saved_tiles_come_back_but_a_damaged_file_or_an_unknown_tile_leaves_the_rule()
         let mut tiles = rule.clone();
         tiles.saved.insert(shape, saved);
         tiles.save(&file).unwrap();
-        assert_eq!(rule.clone().load(&file).of(shape), expected);
+        assert_eq!(rule.clone().with(&[], &Tiles::load(&file)).of(shape), expected);
     }
     std::fs::write(&file, "[[{").unwrap();
-    assert_eq!(rule.clone().load(&file).of(shape), rule.of(shape));
+    assert_eq!(rule.clone().with(&[], &Tiles::load(&file)).of(shape), rule.of(shape));
 }

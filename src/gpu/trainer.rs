@@ -1,7 +1,5 @@
 //! Training on the GPU. All state stays on the device, and a batch of a known shape replays its recorded launches.
 
-use cubecl::server::Handle;
-
 use super::execute::{Execution, Learning};
 use super::network::Network;
 use super::packing::Packing;
@@ -10,9 +8,10 @@ use super::ranks::{self, Reduction};
 use super::readback::Readback;
 use super::tuning::Tiles;
 use crate::error::{Error, Result};
-use crate::kernels::format::Format;
+use crate::gpu::runtime::Buffer;
+use crate::gpu::runtime::Format;
+use crate::gpu::runtime::{Launcher, Queue, Recording};
 use crate::kernels::loss::encode_labels;
-use crate::kernels::queue::{Launcher, Queue, Recording};
 use crate::kernels::spatial::clear;
 use crate::kernels::update::{self, Buffers, Control};
 use crate::kernels::view::Grid;
@@ -21,16 +20,13 @@ use crate::types::engine::{Engine, EngineSettings, Losses, Optimizer, State, Upd
 use crate::types::graph::Graph;
 use crate::types::weights::Weights;
 
-/// Shapes get a recording until they hold this many steps; further ones are launched afresh each time. Each recorded
-/// launch keeps an allocation, and Vulkan drivers may allow only 4096.
-const RECORDED_STEPS: usize = 2048;
+/// So many shapes get a recording, which is more than `--multi-scale` makes. Further ones are launched afresh each time.
+const RECORDED_SHAPES: usize = 64;
 /// The label buffer's first size, which holds 13,000 boxes.
 const LABEL_WORDS: usize = 1 << 16;
 
 pub struct Trainer {
-    /// A shape is recorded when it comes again. First, so that recordings are dropped before their buffers.
-    shapes: Vec<(Grid, Option<Recording>)>,
-    graph: Graph,
+    shapes: Vec<(Grid, Recording)>,
     settings: EngineSettings,
     packing: Packing,
     /// The entries of the model and the EMA that never change, and a loss scale that f32 does not use.
@@ -40,10 +36,10 @@ pub struct Trainer {
     readback: Readback,
     reduction: Reduction,
     learning: Learning,
-    ema: Handle,
+    ema: Buffer,
     /// One for SGD, two for Adam.
-    moments: Vec<Handle>,
-    scratch: Handle,
+    moments: Vec<Buffer>,
+    scratch: Buffer,
     network: Network,
 }
 
@@ -53,7 +49,8 @@ impl Trainer {
         let packing = Packing::new(graph, &program.layout);
         let [.., trained, all] = program.layout.sections;
         let mixed = queue.format != Format::Single;
-        let loss_scale = if mixed { state.loss_scale } else { 1.0 };
+        let loss_scale =
+            if mixed { state.loss_scale.clamp(update::SMALLEST_SCALE, update::LARGEST_SCALE) } else { 1.0 };
         let control = Control { loss_scale, clean_steps: state.clean_steps, steps: state.steps as u32, factor: 0.0 };
         let anchors = state.model.get(&graph.anchors_name);
         let anchors = anchors.filter(|anchors| anchors.shape == [graph.heads.len(), graph.anchors, 2]);
@@ -62,12 +59,11 @@ impl Trainer {
         let moments = &moments[..if settings.optimizer == Optimizer::Sgd { 1 } else { 2 }];
         Ok(Self {
             shapes: Vec::new(),
-            graph: graph.clone(),
             settings: settings.clone(),
             constants: [&state.model, &state.ema].map(|weights| packing.others(weights)),
             idle_scale: (!mixed).then_some((state.loss_scale, state.clean_steps)),
             has_gradients: !state.gradients.is_empty(),
-            readback: Readback::new(),
+            readback: Readback::default(),
             reduction: Reduction::default(),
             learning: Learning {
                 gradients: queue.upload(&packing.pack(&state.gradients, trained, loss_scale)?)?,
@@ -117,17 +113,14 @@ impl Trainer {
             return ranks::run_joined(execution, ranks);
         }
         let queue = &self.network.queue;
-        match self.shapes.iter_mut().find(|(shape, _)| *shape == images) {
-            Some((_, Some(recording))) => queue.replay(recording),
-            Some((_, slot)) => queue.replay(slot.insert(queue.record(|gpu| execution.launch_all(gpu))?)),
-            None => {
-                queue.launch(|gpu| execution.launch_all(gpu));
-                if (self.shapes.len() + 1) * self.network.program.plan.steps.len() <= RECORDED_STEPS {
-                    self.shapes.push((images, None));
-                }
-                Ok(())
-            }
+        if let Some((_, recording)) = self.shapes.iter().find(|(shape, _)| *shape == images) {
+            return queue.replay(recording);
         }
+        if self.shapes.len() == RECORDED_SHAPES {
+            return queue.launch(|gpu| execution.launch_all(gpu));
+        }
+        self.shapes.push((images, queue.record(|gpu| execution.launch_all(gpu))?));
+        queue.replay(&self.shapes[self.shapes.len() - 1].1)
     }
 
     fn trained(&self) -> usize {
@@ -140,10 +133,10 @@ impl Engine for Trainer {
         let labels = encode_labels(batch);
         let room = labels.len().next_power_of_two().max(LABEL_WORDS);
         let images = self.network.load(&batch.images, room, || self.shapes.clear())?;
-        self.network.queue.write(self.network.buffer(LABELS), &labels);
+        self.network.queue.write(self.network.buffer(LABELS), &labels)?;
         self.run(images)?;
         self.has_gradients = true;
-        self.readback.push(self.network.queue.read_later(&self.learning.losses, 4)?)
+        self.readback.push(self.network.queue.read_later(&self.learning.losses, 1)?)
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
@@ -151,13 +144,13 @@ impl Engine for Trainer {
         if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| count > 0) {
             self.reduction.sum(&self.network.queue, ranks, &self.learning.gradients, count)?;
         }
-        self.network.queue.launch(|gpu| self.launch_update(gpu, update));
+        self.network.queue.launch(|gpu| self.launch_update(gpu, update))?;
         self.has_gradients = false;
         Ok(())
     }
 
     fn clear_gradients(&mut self) -> Result<()> {
-        self.network.queue.launch(|gpu| clear(gpu, &self.learning.gradients, 4 * self.trained()));
+        self.network.queue.launch(|gpu| clear(gpu, &self.learning.gradients, 4 * self.trained()))?;
         self.has_gradients = false;
         Ok(())
     }
@@ -167,7 +160,7 @@ impl Engine for Trainer {
     }
 
     fn state(&mut self) -> Result<State> {
-        let (queue, packing) = (&*self.network.queue, &self.packing);
+        let (queue, packing) = (&self.network.queue, &self.packing);
         let [.., trained, all] = self.network.program.layout.sections;
         let control: Control = queue.read(&self.learning.control, 1)?[0];
         let parts = [
@@ -180,7 +173,7 @@ impl Engine for Trainer {
         let [model, ema, first_moment, second_moment, gradients] = std::thread::scope(|scope| {
             let readers = parts.map(|(buffer, length, factor)| {
                 scope.spawn(move || match buffer.filter(|_| length > 0) {
-                    Some(buffer) => Ok(packing.unpack(&queue.read(buffer, length)?, factor)),
+                    Some(buffer) => queue.read_later(buffer, length)?.wait(|flat| packing.unpack(flat, factor)),
                     None => Ok(Weights::new()),
                 })
             });
@@ -200,14 +193,6 @@ impl Engine for Trainer {
             loss_scale,
             clean_steps,
         })
-    }
-
-    fn restore(&mut self, state: &State, settings: &EngineSettings) -> Result<()> {
-        // Fresh buffers carry no error of the old ones. The working memory goes first, to leave them room.
-        self.shapes.clear();
-        self.network.unload()?;
-        *self = Self::new(&self.network.queue, self.network.program.tiles.clone(), &self.graph, state, settings)?;
-        Ok(())
     }
 
     fn memory(&self) -> Option<u64> {

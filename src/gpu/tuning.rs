@@ -1,4 +1,5 @@
-//! The tile of each convolution: what `bench --tune` saved for this device, else the rule's.
+//! The tile of each convolution: what `bench --tune` saved for this device, else what was fastest on its class of
+//! layers when the device was first used, else the device profile's.
 //!
 //! A tile never depends on the batch's size or shape. So varying shapes compile nothing new, and the check before the
 //! first step runs the very kernels that training will.
@@ -8,9 +9,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::device::Profile;
 use crate::error::{Error, Result};
-use crate::kernels::format::Format;
-use crate::kernels::tile::{Filter, Pass, Product, Tile};
+use crate::gpu::runtime::Format;
+use crate::kernels::tile::{Class, Filter, Pass, Product, Tile};
 use crate::kernels::view::Grid;
 use crate::types::{atomic, folders};
 
@@ -32,13 +34,14 @@ impl Shape {
 #[derive(Clone)]
 pub struct Tiles {
     pub format: Format,
-    shared_memory: usize,
+    profile: Profile,
+    pub measured: BTreeMap<Class, Tile>,
     pub saved: BTreeMap<Shape, Tile>,
 }
 
 impl Tiles {
-    pub fn by_rule(format: Format, shared_memory: usize) -> Self {
-        Self { format, shared_memory, saved: BTreeMap::new() }
+    pub fn by_rule(format: Format, profile: Profile) -> Self {
+        Self { format, profile, measured: BTreeMap::new(), saved: BTreeMap::new() }
     }
 
     /// The file for a device and driver.
@@ -47,13 +50,17 @@ impl Tiles {
         folders::cache_dir().join("tiles").join(format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(key.as_bytes())))
     }
 
-    /// Takes in a saved search. A missing or damaged file, or a tile that no search could have picked, leaves the rule.
-    pub fn load(mut self, file: &Path) -> Self {
-        let saved: Option<Vec<(Shape, Tile)>> =
-            std::fs::read(file).ok().and_then(|it| serde_json::from_slice(&it).ok());
-        let known = saved.into_iter().flatten().filter(|(shape, tile)| self.candidates(shape.pass).contains(tile));
-        self.saved = known.collect();
+    /// Takes in choices that were kept in a file. A tile that no search could have picked leaves the rule's.
+    pub fn with(mut self, measured: &[(Class, Tile)], saved: &[(Shape, Tile)]) -> Self {
+        let suits = |(class, tile): &(Class, Tile)| class.tiles(self.format, &self.profile).contains(tile);
+        self.measured = measured.iter().copied().filter(suits).collect();
+        self.saved = saved.iter().copied().filter(|(shape, tile)| self.candidates(shape.pass).contains(tile)).collect();
         self
+    }
+
+    /// A saved search, or nothing if the file is missing or damaged.
+    pub fn load(file: &Path) -> Vec<(Shape, Tile)> {
+        std::fs::read(file).ok().and_then(|it| serde_json::from_slice(&it).ok()).unwrap_or_default()
     }
 
     pub fn save(&self, file: &Path) -> Result<()> {
@@ -63,11 +70,12 @@ impl Tiles {
     }
 
     pub fn candidates(&self, pass: Pass) -> Vec<Tile> {
-        Tile::candidates(self.format, pass, self.shared_memory)
+        Tile::candidates(self.format, pass, &self.profile)
     }
 
     pub fn of(&self, shape: Shape) -> Tile {
-        let by_rule = || Tile::by_rule(self.format, shape.pass, shape.filter, self.shared_memory);
-        self.saved.get(&shape).copied().unwrap_or_else(by_rule)
+        let class = Class::of(shape.pass, shape.filter);
+        let chosen = self.saved.get(&shape).or(self.measured.get(&class));
+        chosen.copied().unwrap_or_else(|| class.tiles(self.format, &self.profile)[0])
     }
 }

@@ -5,13 +5,13 @@
 
 use cubecl::cmma::{self, MatrixLayout};
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 use half::f16;
 
-use super::gemm::{MOST_FLOPS, Sums, fetch, has_sub_tile, load_if, loader, multiply, owner, stash, zero_sums};
-use super::queue::Launcher;
+use super::gemm::{Sums, fetch, has_sub_tile, load_if, loader, multiply, owner, stash, zero_sums};
 use super::tile::{Blocking, Filter, Pass, Product, Tile};
-use super::view::{At, Four, MAX_CUBES, Quad, Rows, RowsLaunch, View, arg, serial, splat, units};
+use super::view::{At, Four, Quad, Rows, View, splat};
+use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch, numbers};
+use crate::gpu::runtime::{Buffer, Launcher};
 
 /// What happens to the results.
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub enum Output<'a> {
     /// Added to what is there.
     Add,
     /// Stored, and summed for BatchNorm: this buffer gets `[tile][channel / 4][sum, sum of squares][4]`.
-    StoreAndSum(&'a Handle),
+    StoreAndSum(&'a Buffer),
 }
 
 /// Rows of sums that [`Output::StoreAndSum`] writes.
@@ -53,40 +53,21 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
         Output::StoreAndSum(sums) => (STORE_AND_SUM, sums),
     };
     let tiles = sum_rows(product, tile);
-    let each = tiles.div_ceil(product.flops().div_ceil(MOST_FLOPS).max(1)).clamp(1, MAX_CUBES);
+    let each = tiles.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
     for first in (0..tiles).step_by(each) {
         let across = to.columns.div_ceil(tile.n) * spread * spread;
         // SAFETY: the kernel masks every access by the grid and the views' columns, which the caller's buffers cover.
         unsafe {
-            convolve_kernel::launch_unchecked(
-                gpu.next(),
-                CubeCount::Static(across as u32, each.min(tiles - first) as u32, 1),
-                units(blocking.units),
-                serial(),
-                arg(from.buffer),
-                arg(weights.buffer),
-                arg(to.buffer),
-                arg(sums),
-                from.rows(lanes),
-                RowsLaunch::new(weights.offset / lanes, to.columns / lanes),
-                to.rows(lanes),
-                WindowLaunch::new(
-                    grid.pixels(),
-                    grid.height,
-                    grid.width,
-                    from.columns / lanes,
-                    filter.kernel,
-                    stride,
-                    pad,
-                ),
-                spread,
-                first,
-                mode,
-                blocking,
-                filter.pointwise(),
-                gpu.format.operands(),
-            );
+            launch!(gpu, [across, each.min(tiles - first), 1], blocking.threads, convolve_kernel<Loaded, Staged>(
+                [from.buffer], [weights.buffer], mut [to.buffer], mut [sums],
+                &from.rows(lanes), &Rows { offset: weights.offset / lanes, pitch: to.columns / lanes },
+                &to.rows(lanes),
+                &Window { pixels: grid.pixels(), height: grid.height, width: grid.width, vectors: from.columns / lanes, kernel: filter.kernel, stride, pad },
+                spread, first, mode,
+                const blocking, const filter.pointwise(),
+            ));
         }
+        gpu.count_flops(product.flops() / tiles * each.min(tiles - first));
     }
 }
 
@@ -94,20 +75,21 @@ const STORE: u32 = 0;
 const ADD: u32 = 1;
 const STORE_AND_SUM: u32 = 2;
 
-/// How a row of the left operand is gathered. The source's sides are `stride` times these.
-#[derive(CubeLaunch, CubeType)]
-pub struct Window {
-    pub pixels: usize,
-    pub height: usize,
-    pub width: usize,
-    /// Vectors in one tap.
-    pub vectors: usize,
-    pub kernel: usize,
-    pub stride: usize,
-    pub pad: usize,
+numbers! {
+    /// How a row of the left operand is gathered. The source's sides are `stride` times these.
+    pub struct Window {
+        pub pixels: usize,
+        pub height: usize,
+        pub width: usize,
+        /// Vectors in one tap.
+        pub vectors: usize,
+        pub kernel: usize,
+        pub stride: usize,
+        pub pad: usize,
+    }
 }
 
-/// Where a cube's results go.
+/// Where a workgroup's results go.
 #[derive(CubeType)]
 struct Place {
     tile: usize,
@@ -116,7 +98,7 @@ struct Place {
     columns: usize,
     pixels: usize,
     width: usize,
-    /// The data gradient's stride, and this cube's position in it as an offset in pixels.
+    /// The data gradient's stride, and this workgroup's position in it as an offset in pixels.
     spread: usize,
     shift: usize,
     mode: u32,
@@ -140,9 +122,9 @@ fn quotient(value: usize, reciprocal: f32) -> usize {
 }
 
 // Coordinates left of or above the image wrap around to huge numbers, so one comparison tests both edges.
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn convolve_kernel<P: Numeric, S: Numeric>(
-    _serial: u32,
     from: &[Vector<P, Four>],
     weights: &[Vector<P, Four>],
     to: &mut [Vector<P, Four>],
@@ -156,7 +138,6 @@ fn convolve_kernel<P: Numeric, S: Numeric>(
     mode: u32,
     #[comptime] b: Blocking,
     #[comptime] pointwise: bool,
-    #[define(P, S)] _types: [ElemType; 2],
 ) {
     // `spread` is 1 or 2, so `odd` serves as both the mask and the shift that divide by it.
     let odd = spread - 1;
@@ -237,7 +218,7 @@ fn convolve_kernel<P: Numeric, S: Numeric>(
     }
 }
 
-/// The top left tap of each row that a unit loads.
+/// The top left tap of each row that a thread loads.
 #[derive(CubeType)]
 struct Corners {
     y: Array<usize>,
@@ -245,7 +226,7 @@ struct Corners {
     index: Array<usize>,
 }
 
-/// Fetches the vector `column` of the gathered matrix `[pixel][tap, channel]`, for each of this unit's rows.
+/// Fetches the vector `column` of the gathered matrix `[pixel][tap, channel]`, for each of this thread's rows.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 fn gather<P: Numeric>(
@@ -397,7 +378,7 @@ fn write_quads<P: Numeric, S: Numeric>(
     }
 }
 
-/// Adds up the units' sums, which lie in shared memory as `[group of rows][channel / 4][sum, sum of squares]`.
+/// Adds up the threads' sums, which lie in shared memory as `[group of rows][channel / 4][sum, sum of squares]`.
 #[cube]
 fn write_totals<S: Numeric>(
     shared: &Shared<[Vector<S, Four>]>,
@@ -409,7 +390,7 @@ fn write_totals<S: Numeric>(
     let per_vector = comptime!(b.lanes / 2);
     let first = place.first_column * per_vector;
     let width = place.columns * per_vector;
-    for column in range_stepped(UNIT_POS as usize, min(comptime!(b.n / 2), width - first), b.units) {
+    for column in range_stepped(UNIT_POS as usize, min(comptime!(b.n / 2), width - first), b.threads) {
         let mut total = splat(0.0);
         for group in 0..comptime!(if b.matrix { b.right.sweep } else { b.down }) {
             total += Quad::reinterpret(shared[group * comptime!(b.n / 2) + column]);

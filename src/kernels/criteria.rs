@@ -3,16 +3,18 @@
 use cubecl::prelude::*;
 
 use super::view::{Quad, splat};
+use crate::gpu::runtime::launch::numbers;
 
 const EPSILON: f32 = 1e-7;
 /// `4 / pi^2`.
 const ASPECT: f32 = 4.0 / (std::f32::consts::PI * std::f32::consts::PI);
 
-#[derive(CubeLaunch, CubeType)]
-pub struct Criterion {
-    pub positive_weight: f32,
-    /// The focal exponent, or 0.
-    pub gamma: f32,
+numbers! {
+    pub struct Criterion {
+        pub positive_weight: f32,
+        /// The focal exponent, or 0.
+        pub gamma: f32,
+    }
 }
 
 #[cube]

@@ -1,7 +1,7 @@
 //! The inner product that all convolution kernels share, in two families: on matrix units, and on register tiles.
 //!
 //! A kernel fetches the next operand blocks into registers while it multiplies the last ones from shared memory.
-//! `P` is the element that it loads and `S` the one in shared memory (see `Format::operands`).
+//! `P` is the element that it loads and `S` the one in shared memory (see `Format::types`).
 
 use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
@@ -10,15 +10,12 @@ use half::f16;
 use super::tile::{Block, Blocking};
 use super::view::{Four, Quad, Rows, splat};
 
-/// No launch does more arithmetic, so that even a slow GPU ends it well before Windows' reset at 2 s.
-pub const MOST_FLOPS: usize = 50_000_000_000;
-
 /// A sub-tile's sums. Each family uses one of the fields.
 #[derive(CubeType)]
 pub struct Sums {
     /// `[sub_m / m][sub_n / n]` fragments.
     pub fragments: Sequence<Matrix<f32>>,
-    /// `[sub_m][sub_n / 4]`. Neighbouring units own neighbouring vectors of a row.
+    /// `[sub_m][sub_n / 4]`. Neighbouring threads own neighbouring vectors of a row.
     pub quads: Array<Quad>,
 }
 
@@ -47,24 +44,24 @@ pub fn zero_sums(#[comptime] b: Blocking) -> Sums {
     Sums { fragments, quads }
 }
 
-/// The sub-tile of this plane or unit, down and across.
+/// The sub-tile of this subgroup or thread, down and across.
 #[cube]
 pub fn owner(#[comptime] b: Blocking) -> (usize, usize) {
     let index = if comptime!(b.matrix) { PLANE_POS as usize } else { UNIT_POS as usize };
     (index / b.across, index % b.across)
 }
 
-/// False for a plane that only helps to load.
+/// False for a subgroup that only helps to load.
 #[cube]
 pub fn has_sub_tile(#[comptime] b: Blocking) -> bool {
     let mut has = true;
-    if comptime!(b.spare_planes) {
+    if comptime!(b.spare_subgroups) {
         has = (PLANE_POS as usize) < comptime!(b.down * b.across);
     }
     has
 }
 
-/// The first row, and the column, that this unit loads of a block.
+/// The first row, and the column, that this thread loads of a block.
 #[cube]
 pub fn loader(#[comptime] block: Block) -> (usize, usize) {
     (UNIT_POS as usize / block.columns, UNIT_POS as usize % block.columns)
@@ -206,7 +203,7 @@ fn multiply_fragments<S: Numeric>(
     }
 }
 
-/// The left block is `[m][k]`. A unit owns rows `down + i * b.down`, and reads four terms of each at once.
+/// The left block is `[m][k]`. A thread owns rows `down + i * b.down`, and reads four terms of each at once.
 #[cube]
 fn multiply_rows<S: Numeric>(
     sums: &mut Sums,
@@ -242,7 +239,7 @@ fn multiply_rows<S: Numeric>(
     }
 }
 
-/// The left block is `[k][m]`. A unit owns runs of four rows, which start at `4 * (down + i * b.down)`.
+/// The left block is `[k][m]`. A thread owns runs of four rows, which start at `4 * (down + i * b.down)`.
 #[cube]
 fn multiply_columns<S: Numeric>(
     sums: &mut Sums,

@@ -1,15 +1,15 @@
 //! YOLOv5's assignment and loss with their gradient, one level at a time.
 //!
-//! One unit takes one anchor of one cell and looks through its image's labels. No two units write one value, so there
+//! One thread takes one anchor of one cell and looks through its image's labels. No two threads write one value, so there
 //! are no atomics, and "the last match sets the objectness target" holds exactly.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
-use super::criteria::{Criterion, CriterionLaunch, complete_iou, cross_entropy, sigmoid};
-use super::queue::Launcher;
-use super::reduce::{cube_sum, strided_sum};
-use super::view::{At, Grid, Quad, Rows, UNITS, View, arg, cubes, item, serial, splat, units};
+use super::criteria::{Criterion, complete_iou, cross_entropy, sigmoid};
+use super::reduce::{strided_sum, workgroup_sum};
+use super::view::{At, Grid, Quad, Rows, THREADS, View, item, splat, workgroups};
+use crate::gpu::runtime::launch::{Stored, launch, numbers};
+use crate::gpu::runtime::{Buffer, Launcher};
 use crate::types::batch::Batch;
 use crate::types::engine::LossSettings;
 
@@ -39,33 +39,34 @@ pub struct Level<'a> {
     /// Images in the batch that the loss is a mean over: more than the grid's when ranks share it.
     pub images: usize,
     /// `[level][anchor][2]`, in cells.
-    pub sizes: &'a Handle,
-    pub labels: &'a Handle,
+    pub sizes: &'a Buffer,
+    pub labels: &'a Buffer,
     /// The matches on each level, as f32.
-    pub matches: &'a Handle,
+    pub matches: &'a Buffer,
     pub settings: &'a LossSettings,
 }
 
 /// Partial losses that [`level_loss`] writes, four floats each.
 pub fn loss_parts(grid: Grid, anchors: usize) -> usize {
-    (grid.pixels() * anchors).div_ceil(UNITS)
+    (grid.pixels() * anchors).div_ceil(THREADS)
 }
 
 impl Level<'_> {
-    fn cells(&self) -> CellsLaunch {
+    fn cells(&self) -> Cells {
         let Grid { batch, height, width } = self.grid;
-        CellsLaunch::new(batch, height, width, self.anchors, self.index, self.settings.anchor_t)
+        Cells { batch, height, width, anchors: self.anchors, level: self.index, anchor_t: self.settings.anchor_t }
     }
 }
 
-#[derive(CubeLaunch, CubeType)]
-struct Cells {
-    batch: usize,
-    height: usize,
-    width: usize,
-    anchors: usize,
-    level: usize,
-    anchor_t: f32,
+numbers! {
+    struct Cells {
+        batch: usize,
+        height: usize,
+        width: usize,
+        anchors: usize,
+        level: usize,
+        anchor_t: f32,
+    }
 }
 
 /// The label at `start` in cells: centre and size. The `max` keeps a compiler from fusing this product into a later
@@ -123,27 +124,21 @@ fn rules(label: Quad, x: usize, y: usize, cells: &Cells) -> u32 {
 
 /// Counts the level's matches, which its box and class losses are means over.
 pub fn count_matches(gpu: &Launcher, level: &Level) {
-    let (labels, sizes, matches) = (arg(level.labels), arg(level.sizes), arg(level.matches));
+    let (labels, sizes, matches) = (level.labels, level.sizes, level.matches);
     // SAFETY: `encode_labels` bounds the labels, and the level's index is within the other two buffers.
     unsafe {
-        count_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(1),
-            units(UNITS),
-            serial(),
-            labels,
-            sizes,
-            matches,
-            level.cells(),
-        )
+        launch!(gpu, workgroups(1), THREADS, count_kernel(
+            [labels], [sizes], mut [matches],
+            &level.cells(),
+        ))
     }
 }
 
-#[cube(launch_unchecked)]
-fn count_kernel(_serial: u32, labels: &[u32], sizes: &[f32], matches: &mut [f32], cells: &Cells) {
+#[cube]
+fn count_kernel(labels: &[u32], sizes: &[f32], matches: &mut [f32], cells: &Cells) {
     let mut count = 0u32;
     let first = labels[0] as usize + LABEL * UNIT_POS as usize;
-    for start in range_stepped(first, labels[cells.batch] as usize, comptime!(LABEL * UNITS)) {
+    for start in range_stepped(first, labels[cells.batch] as usize, comptime!(LABEL * THREADS)) {
         let label = label_box(labels, start, cells);
         let (left, right) = neighbours(label.extract(0usize), cells.width);
         let (up, down) = neighbours(label.extract(1usize), cells.height);
@@ -152,7 +147,7 @@ fn count_kernel(_serial: u32, labels: &[u32], sizes: &[f32], matches: &mut [f32]
             count += select(fits(label, sizes, anchor, cells), taken, 0);
         }
     }
-    let total = cube_sum(splat(f32::cast_from(count)), 1);
+    let total = workgroup_sum(splat(f32::cast_from(count)), 1);
     if UNIT_POS == 0 {
         matches[cells.level] = total.extract(0usize);
     }
@@ -165,61 +160,42 @@ pub fn level_loss(
     level: &Level,
     logits: View,
     bias: At,
-    gradient: &Handle,
-    control: &Handle,
+    gradient: &Buffer,
+    control: &Buffer,
     parts: At,
 ) {
     let settings = level.settings;
     let cells = level.images * level.grid.height * level.grid.width * level.anchors;
     let class_gain = if level.classes > 1 { settings.cls_gain / level.classes as f32 } else { 0.0 };
-    // SAFETY: one unit per anchor and cell; classes are clamped to the head's.
+    // SAFETY: one thread per anchor and cell; classes are clamped to the head's.
     unsafe {
-        loss_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(loss_parts(level.grid, level.anchors)),
-            units(UNITS),
-            serial(),
-            arg(logits.buffer),
-            arg(gradient),
-            arg(bias.buffer),
-            arg(level.labels),
-            arg(level.sizes),
-            arg(level.matches),
-            arg(control),
-            arg(parts.buffer),
-            logits.rows(1),
-            level.cells(),
-            GainsLaunch::new(
-                settings.box_gain,
-                settings.obj_gain * settings.balance[level.index] / cells as f32,
-                class_gain,
-                level.images as f32,
-                settings.label_smoothing / 2.0,
-            ),
-            CriterionLaunch::new(settings.obj_pw, settings.fl_gamma),
-            CriterionLaunch::new(settings.cls_pw, settings.fl_gamma),
-            level.classes,
-            bias.offset,
-            parts.offset / 4,
-            gpu.format.float(),
-        );
+        launch!(gpu, workgroups(loss_parts(level.grid, level.anchors)), THREADS, loss_kernel<Stored>(
+            [logits.buffer], mut [gradient], [bias.buffer], [level.labels], [level.sizes], [level.matches], [control],
+            mut [parts.buffer],
+            &logits.rows(1), &level.cells(),
+            &Gains { boxes: settings.box_gain, objects: settings.obj_gain * settings.balance[level.index] / cells as f32, classes: class_gain, images: level.images as f32, floor: settings.label_smoothing / 2.0 },
+            &Criterion { positive_weight: settings.obj_pw, gamma: settings.fl_gamma },
+            &Criterion { positive_weight: settings.cls_pw, gamma: settings.fl_gamma },
+            level.classes, bias.offset, parts.offset / 4,
+        ));
     }
 }
 
-#[derive(CubeLaunch, CubeType)]
-struct Gains {
-    /// Before the division by the matches.
-    boxes: f32,
-    objects: f32,
-    classes: f32,
-    images: f32,
-    /// The target of a wrong class.
-    floor: f32,
+numbers! {
+    struct Gains {
+        /// Before the division by the matches.
+        boxes: f32,
+        objects: f32,
+        classes: f32,
+        images: f32,
+        /// The target of a wrong class.
+        floor: f32,
+    }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn loss_kernel<F: Float>(
-    _serial: u32,
     logits: &[F],
     gradient: &mut [F],
     parameters: &[f32],
@@ -236,7 +212,6 @@ fn loss_kernel<F: Float>(
     classes: usize,
     bias: usize,
     first_part: usize,
-    #[define(F)] _float: ElemType,
 ) {
     let count = cells.batch * cells.height * cells.width * cells.anchors;
     let mut losses = splat(0.0);
@@ -341,23 +316,26 @@ fn loss_kernel<F: Float>(
             losses.insert(2usize, class_loss * gains.classes * per_match);
         }
     }
-    let total = cube_sum(losses, 1);
+    let total = workgroup_sum(losses, 1);
     if UNIT_POS == 0 && item() < count {
         parts[first_part + CUBE_POS] = total;
     }
 }
 
 /// Adds `count` partial losses into the first four floats of `losses`.
-pub fn total_loss(gpu: &Launcher, parts: &Handle, count: usize, losses: &Handle) {
+pub fn total_loss(gpu: &Launcher, parts: &Buffer, count: usize, losses: &Buffer) {
     // SAFETY: `level_loss` wrote that many parts.
     unsafe {
-        total_kernel::launch_unchecked(gpu.next(), cubes(1), units(UNITS), serial(), arg(parts), arg(losses), count)
+        launch!(gpu, workgroups(1), THREADS, total_kernel(
+            [parts], mut [losses],
+            count,
+        ))
     }
 }
 
-#[cube(launch_unchecked)]
-fn total_kernel(_serial: u32, parts: &[Quad], losses: &mut [Quad], count: usize) {
-    let total = cube_sum(strided_sum(parts, 0, 1, UNIT_POS as usize, UNITS, count), 1);
+#[cube]
+fn total_kernel(parts: &[Quad], losses: &mut [Quad], count: usize) {
+    let total = workgroup_sum(strided_sum(parts, 0, 1, UNIT_POS as usize, THREADS, count), 1);
     if UNIT_POS == 0 {
         losses[0] = total;
     }

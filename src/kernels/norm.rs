@@ -5,19 +5,19 @@
 //! [`input_gradient`], which overwrites `z`.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
 use super::gemm::load_if;
-use super::queue::Launcher;
-use super::reduce::{cube_sum, strided_sum};
-use super::view::{At, Four, Quad, Rows, UNITS, View, arg, cubes, serial, splat, units};
+use super::reduce::{strided_sum, workgroup_sum};
+use super::view::{At, Four, Overflow, Quad, Rows, THREADS, View, splat, workgroups};
+use crate::gpu::runtime::launch::{Stored, launch, numbers};
+use crate::gpu::runtime::{Buffer, Launcher};
 use crate::types::graph::{BN_EPSILON, BN_MOMENTUM};
 
 /// Coefficients per channel. They lie as `[channel / 4][6][4]`: the scale and shift that give the activation's input,
 /// the mean and reciprocal deviation, and the means of the gradient and of its product with the normalised value.
 pub const COEFFICIENTS: usize = 6;
 
-/// Rows that a unit has in flight.
+/// Rows that a thread has in flight.
 const UNROLL: usize = 4;
 
 /// One layer's parameters in the flat buffer, as offsets.
@@ -32,7 +32,7 @@ pub struct Affine {
 /// Partial sums `[row][channel / 4][2][4]`.
 #[derive(Clone, Copy)]
 pub struct Totals<'a> {
-    pub buffer: &'a Handle,
+    pub buffer: &'a Buffer,
     pub rows: usize,
     pub channels: usize,
     /// Pixels that they cover.
@@ -41,45 +41,34 @@ pub struct Totals<'a> {
 
 /// Sets the coefficients from a batch's totals and moves the running statistics. With no rows of totals, as in
 /// inference, sets them from the running statistics.
-pub fn statistics(gpu: &Launcher, totals: Totals, parameters: &Handle, affine: Affine, coefficients: At) {
-    // SAFETY: one cube per four channels, each within the layer's parameters and coefficients.
+pub fn statistics(gpu: &Launcher, totals: Totals, parameters: &Buffer, affine: Affine, coefficients: At) {
+    // SAFETY: one workgroup per four channels, each within the layer's parameters and coefficients.
     unsafe {
-        statistics_kernel::launch_unchecked(
-            gpu.next(),
-            CubeCount::Static(totals.channels as u32 / 4, 1, 1),
-            units(UNITS),
-            serial(),
-            arg(totals.buffer),
-            arg(parameters),
-            arg(coefficients.buffer),
-            coefficients.offset / 4,
-            affine.gamma / 4,
-            affine.beta / 4,
-            affine.mean / 4,
-            affine.variance / 4,
-            totals.rows,
-            totals.pixels as f32,
-        );
+        launch!(gpu, [totals.channels / 4, 1, 1], THREADS, statistics_kernel(
+            [totals.buffer], mut [parameters], mut [coefficients.buffer],
+            coefficients.offset / 4, affine.gamma / 4, affine.beta / 4, affine.mean / 4, affine.variance / 4,
+            totals.rows, totals.pixels as f32,
+        ));
     }
 }
 
-/// Gives unit 0 both totals of this cube's four channels.
+/// Gives thread 0 both totals of this workgroup's four channels.
 #[cube]
 fn both_totals(totals: &[Quad], rows: usize) -> (Quad, Quad) {
-    let unit = UNIT_POS as usize;
-    let start = 2 * CUBE_POS_X as usize + unit % 2;
-    let total = cube_sum(strided_sum(totals, start, 2 * CUBE_COUNT_X as usize, unit / 2, UNITS / 2, rows), 2);
+    let thread = UNIT_POS as usize;
+    let start = 2 * CUBE_POS_X as usize + thread % 2;
+    let total = workgroup_sum(strided_sum(totals, start, 2 * CUBE_COUNT_X as usize, thread / 2, THREADS / 2, rows), 2);
     let mut second = Shared::<[Quad]>::new_slice(1usize);
-    if unit == 1 {
+    if thread == 1 {
         second[0] = total;
     }
     sync_cube();
     (total, second[0])
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn statistics_kernel(
-    _serial: u32,
     totals: &[Quad],
     parameters: &mut [Quad],
     coefficients: &mut [Quad],
@@ -117,31 +106,32 @@ fn statistics_kernel(
     }
 }
 
-/// How cubes cover a matrix so that each unit stays in one column and keeps its coefficients in registers.
-#[derive(CubeLaunch, CubeType)]
-struct Sweep {
-    rows: usize,
-    /// In vectors, like `cube_columns`.
-    columns: usize,
-    cube_columns: usize,
-    cube_rows: usize,
+numbers! {
+    /// How workgroups cover a matrix so that each thread stays in one column and keeps its coefficients in registers.
+    struct Sweep {
+        rows: usize,
+        /// In vectors, like `group_columns`.
+        columns: usize,
+        group_columns: usize,
+        group_rows: usize,
+    }
 }
 
-/// A sweep with at most about `most` cubes, and the cubes down the rows.
-fn sweep(rows: usize, channels: usize, most: usize) -> (CubeCount, SweepLaunch, usize) {
+/// A sweep with at most about `most` workgroups, and the workgroups down the rows.
+fn sweep(rows: usize, channels: usize, most: usize) -> ([usize; 3], Sweep, usize) {
     let columns = channels / 4;
     let across = columns.div_ceil(32);
-    let cube_columns = columns.div_ceil(across);
-    let cube_rows = rows.div_ceil((most / across).max(1)).max(1).next_multiple_of(UNROLL * (UNITS / cube_columns));
-    let down = rows.div_ceil(cube_rows);
-    (CubeCount::Static(across as u32, down as u32, 1), SweepLaunch::new(rows, columns, cube_columns, cube_rows), down)
+    let group_columns = columns.div_ceil(across);
+    let group_rows = rows.div_ceil((most / across).max(1)).max(1).next_multiple_of(UNROLL * (THREADS / group_columns));
+    let down = rows.div_ceil(group_rows);
+    ([across, down, 1], Sweep { rows, columns, group_columns, group_rows }, down)
 }
 
-/// Cubes for a pass that only streams, and for one that leaves a row of totals per cube.
-const STREAMING_CUBES: usize = 4096;
-const SUMMING_CUBES: usize = 1024;
+/// Workgroups for a pass that only streams, and for one that leaves a row of totals per workgroup.
+const STREAMING_WORKGROUPS: usize = 4096;
+const SUMMING_WORKGROUPS: usize = 1024;
 
-/// A unit's share of a [`Sweep`]: rows `first`, `first + step` and so on, before `end`.
+/// A thread's share of a [`Sweep`]: rows `first`, `first + step` and so on, before `end`.
 #[derive(CubeType)]
 struct Share {
     column: usize,
@@ -152,16 +142,16 @@ struct Share {
 
 #[cube]
 fn share(sweep: &Sweep) -> Share {
-    let step = UNITS / sweep.cube_columns;
-    let row = UNIT_POS as usize / sweep.cube_columns;
-    let column = CUBE_POS_X as usize * sweep.cube_columns + UNIT_POS as usize - row * sweep.cube_columns;
-    let first = CUBE_POS_Y as usize * sweep.cube_rows;
+    let step = THREADS / sweep.group_columns;
+    let row = UNIT_POS as usize / sweep.group_columns;
+    let column = CUBE_POS_X as usize * sweep.group_columns + UNIT_POS as usize - row * sweep.group_columns;
+    let first = CUBE_POS_Y as usize * sweep.group_rows;
     let working = row < step && column < sweep.columns;
-    let end = select(working, min(first + sweep.cube_rows, sweep.rows), 0);
+    let end = select(working, min(first + sweep.group_rows, sweep.rows), 0);
     Share { column: min(column, sweep.columns - 1), first: first + row, step, end }
 }
 
-/// Loads a unit's next rows.
+/// Loads a thread's next rows.
 #[cube]
 fn load_rows<F: Float>(
     buffer: &[Vector<F, Four>],
@@ -192,33 +182,21 @@ fn silu_slope(value: Quad) -> Quad {
 
 /// `y = silu(normalised z) + residual`.
 pub fn activate(gpu: &Launcher, pixels: usize, z: View, coefficients: At, residual: Option<View>, y: View) {
-    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_CUBES);
+    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
     let added = residual.unwrap_or(z);
     // SAFETY: a sweep stays within the pixels and columns.
     unsafe {
-        activate_kernel::launch_unchecked(
-            gpu.next(),
-            count,
-            units(UNITS),
-            serial(),
-            arg(z.buffer),
-            arg(added.buffer),
-            arg(y.buffer),
-            arg(coefficients.buffer),
-            z.rows(4),
-            added.rows(4),
-            y.rows(4),
-            sweep,
-            coefficients.offset / 4,
-            if residual.is_some() { pixels } else { 0 },
-            gpu.format.float(),
-        );
+        launch!(gpu, count, THREADS, activate_kernel<Stored>(
+            [z.buffer], [added.buffer], mut [y.buffer], [coefficients.buffer],
+            &z.rows(4), &added.rows(4), &y.rows(4), &sweep, &Overflow::of(gpu.format),
+            coefficients.offset / 4, if residual.is_some() { pixels } else { 0 },
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn activate_kernel<F: Float>(
-    _serial: u32,
     z: &[Vector<F, Four>],
     residual: &[Vector<F, Four>],
     y: &mut [Vector<F, Four>],
@@ -227,9 +205,9 @@ fn activate_kernel<F: Float>(
     residual_rows: &Rows,
     y_rows: &Rows,
     sweep: &Sweep,
+    overflow: &Overflow,
     offset: usize,
     residual_end: usize,
-    #[define(F)] _float: ElemType,
 ) {
     let share = share(sweep);
     let scale = coefficients[offset + share.column * COEFFICIENTS];
@@ -240,8 +218,10 @@ fn activate_kernel<F: Float>(
         #[unroll]
         for i in 0..UNROLL {
             let row = first + i * share.step;
-            let value = fma(Quad::cast_from(values[i]), scale, shift);
+            let stored = Quad::cast_from(values[i]);
+            let value = fma(stored, scale, shift);
             let result = fma(value, sigmoid(value), Quad::cast_from(added[i]));
+            let result = overflow.mark(result, max(stored.abs(), result.abs()));
             if row < share.end {
                 y[y_rows.at(row, share.column)] = Vector::cast_from(result);
             }
@@ -251,38 +231,29 @@ fn activate_kernel<F: Float>(
 
 /// Rows of totals that [`gradient_sums`] writes.
 pub fn gradient_sum_rows(pixels: usize, channels: usize) -> usize {
-    sweep(pixels, channels, SUMMING_CUBES).2
+    sweep(pixels, channels, SUMMING_WORKGROUPS).2
 }
 
 /// Writes partial totals of the gradient before the activation, and of its product with the normalised value.
+/// Every gradient that a kernel stores is read here next, so this is where a saturated one becomes infinite.
 /// Without `normalised`, as for a bias, the first total is that of `gradient` itself.
-pub fn gradient_sums(gpu: &Launcher, pixels: usize, gradient: View, normalised: Option<(View, At)>, totals: &Handle) {
-    let (count, sweep, _) = sweep(pixels, gradient.columns, SUMMING_CUBES);
+pub fn gradient_sums(gpu: &Launcher, pixels: usize, gradient: View, normalised: Option<(View, At)>, totals: &Buffer) {
+    let (count, sweep, _) = sweep(pixels, gradient.columns, SUMMING_WORKGROUPS);
     let (z, coefficients) = normalised.unwrap_or((gradient, At { buffer: totals, offset: 0 }));
     // SAFETY: a sweep stays within the pixels and columns, and writes `gradient_sum_rows` rows.
     unsafe {
-        gradient_sums_kernel::launch_unchecked(
-            gpu.next(),
-            count,
-            units(UNITS),
-            serial(),
-            arg(gradient.buffer),
-            arg(z.buffer),
-            arg(coefficients.buffer),
-            arg(totals),
-            gradient.rows(4),
-            z.rows(4),
-            sweep,
+        launch!(gpu, count, THREADS, gradient_sums_kernel<Stored>(
+            [gradient.buffer], [z.buffer], [coefficients.buffer], mut [totals],
+            &gradient.rows(4), &z.rows(4), &sweep, &Overflow::of(gpu.format),
             coefficients.offset / 4,
-            normalised.is_some(),
-            gpu.format.float(),
-        );
+            const normalised.is_some(),
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn gradient_sums_kernel<F: Float>(
-    _serial: u32,
     gradient: &[Vector<F, Four>],
     z: &[Vector<F, Four>],
     coefficients: &[Quad],
@@ -290,13 +261,14 @@ fn gradient_sums_kernel<F: Float>(
     gradient_rows: &Rows,
     z_rows: &Rows,
     sweep: &Sweep,
+    overflow: &Overflow,
     offset: usize,
     #[comptime] normalised: bool,
-    #[define(F)] _float: ElemType,
 ) {
     let share = share(sweep);
     let mut sum = splat(0.0);
     let mut moment = splat(0.0);
+    let mut largest = splat(0.0);
     if comptime!(normalised) {
         let own = offset + share.column * COEFFICIENTS;
         let scale = coefficients[own];
@@ -310,6 +282,7 @@ fn gradient_sums_kernel<F: Float>(
             for i in 0..UNROLL {
                 let value = Quad::cast_from(values[i]);
                 let inner = Quad::cast_from(gradients[i]) * silu_slope(fma(value, scale, shift));
+                largest = max(largest, Quad::cast_from(gradients[i]).abs());
                 sum += inner;
                 moment = fma(inner, value - mean, moment);
             }
@@ -320,37 +293,38 @@ fn gradient_sums_kernel<F: Float>(
             let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
             #[unroll]
             for i in 0..UNROLL {
+                largest = max(largest, Quad::cast_from(gradients[i]).abs());
                 sum += Quad::cast_from(gradients[i]);
             }
         }
     }
 
-    // `[row of units][column][2]`, folded in halves until one row is left.
-    let mut shared = Shared::<[Quad]>::new_slice(comptime!(2 * UNITS));
-    let unit = UNIT_POS as usize;
-    let width = 2 * sweep.cube_columns;
-    shared[2 * unit] = sum;
-    shared[2 * unit + 1] = moment;
+    // `[row of threads][column][2]`, folded in halves until one row is left.
+    let mut shared = Shared::<[Quad]>::new_slice(comptime!(2 * THREADS));
+    let thread = UNIT_POS as usize;
+    let width = 2 * sweep.group_columns;
+    shared[2 * thread] = overflow.mark(sum, largest);
+    shared[2 * thread + 1] = moment;
     let mut rows = share.step;
     while rows > 1 {
         sync_cube();
         let kept = rows - rows / 2;
-        if unit < (rows - kept) * width {
-            let other = shared[unit + kept * width];
-            shared[unit] += other;
+        if thread < (rows - kept) * width {
+            let other = shared[thread + kept * width];
+            shared[thread] += other;
         }
         rows = kept;
     }
-    let column = CUBE_POS_X as usize * width + unit;
-    if unit < width && column < 2 * sweep.columns {
-        totals[CUBE_POS_Y as usize * 2 * sweep.columns + column] = shared[unit];
+    let column = CUBE_POS_X as usize * width + thread;
+    if thread < width && column < 2 * sweep.columns {
+        totals[CUBE_POS_Y as usize * 2 * sweep.columns + column] = shared[thread];
     }
 }
 
 /// Where [`gradient_means`] puts what it finds. Offsets are in the flat gradient.
 #[derive(Clone, Copy)]
 pub struct Destinations<'a> {
-    pub gradients: &'a Handle,
+    pub gradients: &'a Buffer,
     pub beta: Option<usize>,
     pub gamma: Option<usize>,
     /// The part of the totals that goes to this process's gradients.
@@ -361,31 +335,21 @@ pub struct Destinations<'a> {
 /// Finishes [`gradient_sums`]: adds to the parameters' gradients and completes the coefficients.
 pub fn gradient_means(gpu: &Launcher, totals: Totals, to: Destinations) {
     let offset = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset / 4);
-    // SAFETY: one cube per four channels, each within the layer's gradients and coefficients.
+    // SAFETY: one workgroup per four channels, each within the layer's gradients and coefficients.
     unsafe {
-        gradient_means_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(totals.channels / 4),
-            units(UNITS),
-            serial(),
-            arg(totals.buffer),
-            arg(to.gradients),
-            arg(to.coefficients.map_or(to.gradients, |at| at.buffer)),
-            offset(to.coefficients.map(|at| at.offset)),
-            offset(to.beta),
-            offset(to.gamma),
-            totals.rows,
-            totals.pixels as f32,
-            to.share,
-        );
+        launch!(gpu, workgroups(totals.channels / 4), THREADS, gradient_means_kernel(
+            [totals.buffer], mut [to.gradients], mut [to.coefficients.map_or(to.gradients, |at| at.buffer)],
+            offset(to.coefficients.map(|at| at.offset)), offset(to.beta), offset(to.gamma), totals.rows,
+            totals.pixels as f32, to.share,
+        ));
     }
 }
 
 const NOWHERE: usize = u32::MAX as usize;
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn gradient_means_kernel(
-    _serial: u32,
     totals: &[Quad],
     gradients: &mut [Quad],
     coefficients: &mut [Quad],
@@ -416,37 +380,28 @@ fn gradient_means_kernel(
 
 /// Overwrites `z` with its gradient, given the activation's.
 pub fn input_gradient(gpu: &Launcher, pixels: usize, gradient: View, z: View, coefficients: At) {
-    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_CUBES);
+    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
     // SAFETY: a sweep stays within the pixels and columns.
     unsafe {
-        input_gradient_kernel::launch_unchecked(
-            gpu.next(),
-            count,
-            units(UNITS),
-            serial(),
-            arg(gradient.buffer),
-            arg(z.buffer),
-            arg(coefficients.buffer),
-            gradient.rows(4),
-            z.rows(4),
-            sweep,
+        launch!(gpu, count, THREADS, input_gradient_kernel<Stored>(
+            [gradient.buffer], mut [z.buffer], [coefficients.buffer],
+            &gradient.rows(4), &z.rows(4), &sweep, &Overflow::of(gpu.format),
             coefficients.offset / 4,
-            gpu.format.float(),
-        );
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn input_gradient_kernel<F: Float>(
-    _serial: u32,
     gradient: &[Vector<F, Four>],
     z: &mut [Vector<F, Four>],
     coefficients: &[Quad],
     gradient_rows: &Rows,
     z_rows: &Rows,
     sweep: &Sweep,
+    overflow: &Overflow,
     offset: usize,
-    #[define(F)] _float: ElemType,
 ) {
     let share = share(sweep);
     let own = offset + share.column * COEFFICIENTS;
@@ -465,7 +420,7 @@ fn input_gradient_kernel<F: Float>(
             let inner = Quad::cast_from(gradients[i]) * silu_slope(fma(value, scale, shift));
             let result = scale * (inner - fma(value - mean, tilt, mean_gradient));
             if row < share.end {
-                z[z_rows.at(row, share.column)] = Vector::cast_from(result);
+                z[z_rows.at(row, share.column)] = Vector::cast_from(overflow.mark(result, result));
             }
         }
     }

@@ -1,25 +1,25 @@
-//! Sums across a cube and across the partial results of an earlier launch, in a fixed order and with no plane
+//! Sums across a workgroup and across the partial results of an earlier launch, in a fixed order and with no subgroup
 //! operations.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
-use super::queue::Launcher;
-use super::view::{At, Quad, UNITS, arg, cubes, serial, splat, units};
+use super::view::{At, Quad, THREADS, splat, workgroups};
+use crate::gpu::runtime::launch::launch;
+use crate::gpu::runtime::{Buffer, Launcher};
 
-/// Sums `value` over the units that are `columns` apart, a power of two. Units below `columns` get the totals.
+/// Sums `value` over the threads that are `columns` apart, a power of two. Threads below `columns` get the totals.
 #[cube]
-pub fn cube_sum(value: Quad, columns: usize) -> Quad {
-    let mut shared = Shared::<[Quad]>::new_slice(UNITS);
-    let unit = UNIT_POS as usize;
+pub fn workgroup_sum(value: Quad, columns: usize) -> Quad {
+    let mut shared = Shared::<[Quad]>::new_slice(THREADS);
+    let thread = UNIT_POS as usize;
     let mut total = value;
-    shared[unit] = total;
-    for level in 1..comptime!(UNITS.ilog2() as usize + 1) {
-        let half = UNITS >> level;
+    shared[thread] = total;
+    for level in 1..comptime!(THREADS.ilog2() as usize + 1) {
+        let half = THREADS >> level;
         sync_cube();
-        if unit < half && half >= columns {
-            total += shared[unit + half];
-            shared[unit] = total;
+        if thread < half && half >= columns {
+            total += shared[thread + half];
+            shared[thread] = total;
         }
     }
     total
@@ -55,32 +55,21 @@ pub struct Parts {
 }
 
 /// Adds all parts to the dense matrix at `total`.
-pub fn add_parts(gpu: &Launcher, buffer: &Handle, parts: Parts, total: At) {
+pub fn add_parts(gpu: &Launcher, buffer: &Buffer, parts: Parts, total: At) {
     let vectors = parts.rows * parts.columns / 4;
-    let per_cube = UNITS / (parts.count / 4).next_power_of_two().min(64);
+    let per_workgroup = THREADS / (parts.count / 4).next_power_of_two().min(64);
     // SAFETY: reads stay within the parts, and writes within the matrix.
     unsafe {
-        add_parts_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(vectors.div_ceil(per_cube)),
-            units(UNITS),
-            serial(),
-            arg(buffer),
-            arg(total.buffer),
-            total.offset / 4,
-            vectors,
-            parts.columns / 4,
-            parts.pitch / 4,
-            parts.size / 4,
-            parts.count,
-            per_cube,
-        );
+        launch!(gpu, workgroups(vectors.div_ceil(per_workgroup)), THREADS, add_parts_kernel(
+            [buffer], mut [total.buffer],
+            total.offset / 4, vectors, parts.columns / 4, parts.pitch / 4, parts.size / 4, parts.count, per_workgroup,
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn add_parts_kernel(
-    _serial: u32,
     parts: &[Quad],
     total: &mut [Quad],
     offset: usize,
@@ -89,14 +78,21 @@ fn add_parts_kernel(
     pitch: usize,
     size: usize,
     count: usize,
-    per_cube: usize,
+    per_workgroup: usize,
 ) {
-    let unit = UNIT_POS as usize;
-    let index = CUBE_POS * per_cube + unit % per_cube;
+    let thread = UNIT_POS as usize;
+    let index = CUBE_POS * per_workgroup + thread % per_workgroup;
     let start = index / columns * pitch + index % columns;
-    let sum = strided_sum(parts, start, size, unit / per_cube, UNITS / per_cube, select(index < vectors, count, 0));
-    let sum = cube_sum(sum, per_cube);
-    if unit < per_cube && index < vectors {
+    let sum = strided_sum(
+        parts,
+        start,
+        size,
+        thread / per_workgroup,
+        THREADS / per_workgroup,
+        select(index < vectors, count, 0),
+    );
+    let sum = workgroup_sum(sum, per_workgroup);
+    if thread < per_workgroup && index < vectors {
         total[offset + index] += sum;
     }
 }

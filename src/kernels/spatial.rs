@@ -1,36 +1,28 @@
 //! Kernels that move values about: the input, copies, upsampling and pooling, with their gradients.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
-use super::queue::Launcher;
-use super::view::{Four, Grid, Quad, Rows, UNITS, View, arg, cubes, item, serial, splat, units};
+use super::view::{Four, Grid, Quad, Rows, THREADS, View, item, splat, workgroups};
+use crate::gpu::runtime::launch::{Stored, launch};
+use crate::gpu::runtime::{Buffer, Launcher};
 
 /// Turns RGB bytes into activations in 0 to 1. Each `fold` x `fold` block of pixels becomes one pixel of `grid`, with
 /// channels `[y, x, colour]` and then zeros.
-pub fn read_images(gpu: &Launcher, bytes: &Handle, grid: Grid, fold: usize, to: View) {
-    // SAFETY: one unit per pixel of the grid, which the bytes and the view cover.
+pub fn read_images(gpu: &Launcher, bytes: &Buffer, grid: Grid, fold: usize, to: View) {
+    // SAFETY: one thread per pixel of the grid, which the bytes and the view cover.
     unsafe {
-        read_images_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(grid.pixels().div_ceil(UNITS)),
-            units(UNITS),
-            serial(),
-            arg(bytes),
-            arg(to.buffer),
-            to.rows(4),
-            grid.pixels(),
-            grid.width,
-            fold,
-            to.columns / 4,
-            gpu.format.float(),
-        );
+        launch!(gpu, workgroups(grid.pixels().div_ceil(THREADS)), THREADS, read_images_kernel<Stored>(
+            [bytes], mut [to.buffer],
+            &to.rows(4),
+            grid.pixels(), grid.width,
+            const fold, const to.columns / 4,
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn read_images_kernel<F: Float>(
-    _serial: u32,
     words: &[u32],
     to: &mut [Vector<F, Four>],
     rows: &Rows,
@@ -38,7 +30,6 @@ fn read_images_kernel<F: Float>(
     width: usize,
     #[comptime] fold: usize,
     #[comptime] columns: usize,
-    #[define(F)] _float: ElemType,
 ) {
     let pixel = item();
     if pixel < pixels {
@@ -77,34 +68,22 @@ pub enum Source {
 }
 
 /// Fills `to`, whose pixels are `grid`, or adds to it. Pooling keeps its choices in `choices`, one u32 per value.
-pub fn resample(gpu: &Launcher, source: Source, grid: Grid, from: View, to: View, choices: Option<&Handle>, add: bool) {
+pub fn resample(gpu: &Launcher, source: Source, grid: Grid, from: View, to: View, choices: Option<&Buffer>, add: bool) {
     let columns = to.columns / 4;
-    // SAFETY: one unit per vector of the grid, and windows are cut off at its edges.
+    // SAFETY: one thread per vector of the grid, and windows are cut off at its edges.
     unsafe {
-        resample_kernel::launch_unchecked(
-            gpu.next(),
-            cubes((grid.pixels() * columns).div_ceil(UNITS)),
-            units(UNITS),
-            serial(),
-            arg(from.buffer),
-            arg(to.buffer),
-            arg(choices.unwrap_or(to.buffer)),
-            from.rows(4),
-            to.rows(4),
-            grid.pixels(),
-            grid.height,
-            grid.width,
-            columns,
-            u32::from(add),
-            source,
-            gpu.format.float(),
-        );
+        launch!(gpu, workgroups((grid.pixels() * columns).div_ceil(THREADS)), THREADS, resample_kernel<Stored>(
+            [from.buffer], mut [to.buffer], mut [choices.unwrap_or(to.buffer)],
+            &from.rows(4), &to.rows(4),
+            grid.pixels(), grid.height, grid.width, columns, u32::from(add),
+            const source,
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn resample_kernel<F: Float>(
-    _serial: u32,
     from: &[Vector<F, Four>],
     to: &mut [Vector<F, Four>],
     choices: &mut [Vector<u32, Four>],
@@ -116,7 +95,6 @@ fn resample_kernel<F: Float>(
     columns: usize,
     add: u32,
     #[comptime] source: Source,
-    #[define(F)] _float: ElemType,
 ) {
     let pixel = item() / columns;
     let column = item() - pixel * columns;
@@ -178,23 +156,19 @@ fn resample_kernel<F: Float>(
 }
 
 /// Sets the first `bytes` of `buffer` to zero, rounded up to 16.
-pub fn clear(gpu: &Launcher, buffer: &Handle, bytes: usize) {
+pub fn clear(gpu: &Launcher, buffer: &Buffer, bytes: usize) {
     let count = bytes.div_ceil(16);
     // SAFETY: buffers are allocated in multiples of 16 bytes.
     unsafe {
-        clear_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(count.div_ceil(UNITS)),
-            units(UNITS),
-            serial(),
-            arg(buffer),
+        launch!(gpu, workgroups(count.div_ceil(THREADS)), THREADS, clear_kernel(
+            mut [buffer],
             count,
-        )
+        ))
     }
 }
 
-#[cube(launch_unchecked)]
-fn clear_kernel(_serial: u32, buffer: &mut [Quad], count: usize) {
+#[cube]
+fn clear_kernel(buffer: &mut [Quad], count: usize) {
     if item() < count {
         buffer[item()] = splat(0.0);
     }

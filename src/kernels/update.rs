@@ -1,13 +1,13 @@
 //! The optimiser step over flat buffers, and the copies of the weights that convolutions read.
 
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
 use super::conv::mirrored_taps;
-use super::queue::Launcher;
-use super::reduce::cube_sum;
+use super::reduce::workgroup_sum;
 use super::tile::Filter;
-use super::view::{Four, Quad, UNITS, arg, cubes, item, serial, splat, units};
+use super::view::{Four, Quad, THREADS, item, splat, workgroups};
+use crate::gpu::runtime::launch::{Stored, launch, numbers};
+use crate::gpu::runtime::{Buffer, Launcher};
 use crate::types::engine::{Optimizer, Update};
 
 /// The step's state on the device, so that the host never waits to learn of an overflow.
@@ -23,72 +23,53 @@ pub struct Control {
 
 /// Clean steps after which the loss scale doubles.
 const GROWTH_INTERVAL: u32 = 2000;
-/// Cubes that sum the squared gradients. One cube then adds their results.
-const NORM_CUBES: usize = 4 * UNITS;
+/// The loss scale's range. f16 has no use for more, and without limits a long run could take it to 0 or infinity.
+pub const SMALLEST_SCALE: f32 = 1.0 / 65536.0;
+pub const LARGEST_SCALE: f32 = 16_777_216.0;
+/// A workgroup's sum of squares counts as an overflow from here on, so that the total of all cannot overflow.
+const LARGEST_SQUARES: f32 = 1e35;
+/// Workgroups that sum the squared gradients. One workgroup then adds their results.
+const NORM_WORKGROUPS: usize = 4 * THREADS;
 /// Floats of scratch space that [`step`] needs.
-pub const SCRATCH_FLOATS: usize = NORM_CUBES;
+pub const SCRATCH_FLOATS: usize = NORM_WORKGROUPS;
 
 /// The ends of the flat buffer's sections: biases, convolution weights, BatchNorm weights, then all that only the EMA
 /// follows. The gradients and moments end with the third.
 pub type Sections = [usize; 4];
 
 pub struct Buffers<'a> {
-    pub parameters: &'a Handle,
-    pub ema: &'a Handle,
-    pub gradients: &'a Handle,
-    pub first_moment: &'a Handle,
+    pub parameters: &'a Buffer,
+    pub ema: &'a Buffer,
+    pub gradients: &'a Buffer,
+    pub first_moment: &'a Buffer,
     /// Unused by SGD.
-    pub second_moment: &'a Handle,
-    pub control: &'a Handle,
-    pub scratch: &'a Handle,
+    pub second_moment: &'a Buffer,
+    pub control: &'a Buffer,
+    pub scratch: &'a Buffer,
 }
 
 /// Unscales and clips the gradients, applies and clears them, and moves the EMA. With `dynamic_scale` it also
 /// adapts the loss scale.
 pub fn step(gpu: &Launcher, on: &Buffers, ends: Sections, optimizer: Optimizer, update: &Update, dynamic_scale: bool) {
     let [biases, weights, trained, all] = ends.map(|end| end / 4);
-    let unit_count = units(UNITS);
     // SAFETY: each kernel stays below the section ends, which the buffers cover.
     unsafe {
         let (gradients, control, scratch) = (on.gradients, on.control, on.scratch);
-        squares_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(NORM_CUBES),
-            unit_count,
-            serial(),
-            arg(gradients),
-            arg(control),
-            arg(scratch),
+        launch!(gpu, workgroups(NORM_WORKGROUPS), THREADS, squares_kernel(
+            [gradients], [control], mut [scratch],
             trained,
-        );
-        control_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(1),
-            unit_count,
-            serial(),
-            arg(scratch),
-            arg(control),
-            update.clip_norm,
-            u32::from(dynamic_scale),
-        );
-        step_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(all.div_ceil(UNITS)),
-            unit_count,
-            serial(),
-            arg(on.parameters),
-            arg(on.ema),
-            arg(gradients),
-            arg(on.first_moment),
-            arg(on.second_moment),
-            arg(control),
-            GroupsLaunch::new(biases, weights, trained, all, update.lr[0], update.lr[1], update.lr[2]),
-            update.momentum,
-            update.weight_decay,
-            update.ema_decay,
-            optimizer != Optimizer::Sgd,
-            optimizer == Optimizer::AdamW,
-        );
+        ));
+        launch!(gpu, workgroups(1), THREADS, control_kernel(
+            [scratch], mut [control],
+            update.clip_norm, u32::from(dynamic_scale),
+        ));
+        launch!(gpu, workgroups(all.div_ceil(THREADS)), THREADS, step_kernel(
+            mut [on.parameters], mut [on.ema], mut [gradients], mut [on.first_moment], mut [on.second_moment],
+            [control],
+            &Groups { biases_end: biases, weights_end: weights, trained_end: trained, end: all, bias_lr: update.lr[0], weight_lr: update.lr[1], gamma_lr: update.lr[2] },
+            update.momentum, update.weight_decay, update.ema_decay,
+            const optimizer != Optimizer::Sgd, const optimizer == Optimizer::AdamW,
+        ));
     }
 }
 
@@ -97,40 +78,49 @@ fn lane_sum(value: Quad) -> f32 {
     (value.extract(0usize) + value.extract(1usize)) + (value.extract(2usize) + value.extract(3usize))
 }
 
-#[cube(launch_unchecked)]
-fn squares_kernel(_serial: u32, gradients: &[Quad], control: &[f32], squares: &mut [f32], count: usize) {
+#[cube]
+fn squares_kernel(gradients: &[Quad], control: &[f32], squares: &mut [f32], count: usize) {
     let unscale = splat(1.0 / control[0]);
     let mut sum = splat(0.0);
-    for index in range_stepped(item(), count, comptime!(NORM_CUBES * UNITS)) {
+    for index in range_stepped(item(), count, comptime!(NORM_WORKGROUPS * THREADS)) {
         let gradient = gradients[index] * unscale;
         sum = fma(gradient, gradient, sum);
     }
-    let total = cube_sum(sum, 1);
+    let total = workgroup_sum(sum, 1);
     if UNIT_POS == 0 {
         squares[CUBE_POS] = lane_sum(total);
     }
 }
 
-#[cube(launch_unchecked)]
-fn control_kernel(_serial: u32, squares: &[Quad], control: &mut [u32], clip_norm: f32, dynamic_scale: u32) {
-    let total = lane_sum(cube_sum(squares[UNIT_POS as usize], 1));
+#[cube]
+fn control_kernel(squares: &[u32], control: &mut [u32], clip_norm: f32, dynamic_scale: u32) {
+    // Shader compilers may assume that floats are finite, and see through a test on a float's bits. These words come
+    // from memory as integers, and an overflow is counted apart from the sum.
+    let mut part = splat(0.0);
+    #[unroll]
+    for i in 0..4usize {
+        let bits = squares[4 * UNIT_POS as usize + i] & 0x7fff_ffff;
+        let overflowed = bits >= comptime!(LARGEST_SQUARES.to_bits());
+        part.insert(0usize, part.extract(0usize) + f32::reinterpret(select(overflowed, 0u32, bits)));
+        part.insert(1usize, part.extract(1usize) + f32::cast_from(overflowed));
+    }
+    let totals = workgroup_sum(part, 1);
     if UNIT_POS == 0 {
-        // Tested on the bits, since shader compilers may assume that floats are finite.
-        let finite = (u32::reinterpret(total) & 0x7f80_0000) != 0x7f80_0000;
+        let finite = totals.extract(1usize) == 0.0;
         let mut scale = f32::reinterpret(control[0]);
         let mut factor = 0.0f32;
         if finite {
-            factor = min(clip_norm / (total.sqrt() + 1e-6), 1.0) / scale;
+            factor = min(clip_norm / (totals.extract(0usize).sqrt() + 1e-6), 1.0) / scale;
             control[2] += 1;
         }
         control[3] = u32::reinterpret(factor);
         if dynamic_scale != 0 {
             let mut clean = control[1] + 1;
             if !finite {
-                scale *= 0.5;
+                scale = max(scale * 0.5, SMALLEST_SCALE);
                 clean = 0;
             } else if clean >= GROWTH_INTERVAL {
-                scale *= 2.0;
+                scale = min(scale * 2.0, LARGEST_SCALE);
                 clean = 0;
             }
             control[0] = u32::reinterpret(scale);
@@ -139,15 +129,16 @@ fn control_kernel(_serial: u32, squares: &[Quad], control: &mut [u32], clip_norm
     }
 }
 
-#[derive(CubeLaunch, CubeType)]
-struct Groups {
-    biases_end: usize,
-    weights_end: usize,
-    trained_end: usize,
-    end: usize,
-    bias_lr: f32,
-    weight_lr: f32,
-    gamma_lr: f32,
+numbers! {
+    struct Groups {
+        biases_end: usize,
+        weights_end: usize,
+        trained_end: usize,
+        end: usize,
+        bias_lr: f32,
+        weight_lr: f32,
+        gamma_lr: f32,
+    }
 }
 
 /// `1 - beta^steps`, without the cancellation that spoils the first steps.
@@ -158,9 +149,9 @@ fn bias_correction(log_beta: f32, steps: f32) -> f32 {
     select(x > -0.03f32, series, 1.0f32 - x.exp())
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn step_kernel(
-    _serial: u32,
     parameters: &mut [Quad],
     ema: &mut [Quad],
     gradients: &mut [Quad],
@@ -216,7 +207,7 @@ fn step_kernel(
 /// Rows and columns of one [`Patch`].
 const PATCH: usize = 64;
 
-/// One cube's piece of one tap's `[input][output]` matrix, counted in vectors of four.
+/// One workgroup's piece of one tap's `[input][output]` matrix, counted in vectors of four.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Patch {
@@ -251,40 +242,31 @@ pub fn patches(filter: Filter, offset: usize) -> Vec<Patch> {
 /// Copies the master weights, in the activations' precision, to the same offsets in `forward` and `mirrored`.
 pub fn copy_weights(
     gpu: &Launcher,
-    patches: &Handle,
+    patches: &Buffer,
     count: usize,
-    parameters: &Handle,
-    forward: &Handle,
-    mirrored: &Handle,
+    parameters: &Buffer,
+    forward: &Buffer,
+    mirrored: &Buffer,
 ) {
     // SAFETY: patches lie within the weights, which all three buffers cover.
     unsafe {
-        copy_weights_kernel::launch_unchecked(
-            gpu.next(),
-            cubes(count),
-            units(UNITS),
-            serial(),
-            arg(patches),
-            arg(parameters),
-            arg(forward),
-            arg(mirrored),
+        launch!(gpu, workgroups(count), THREADS, copy_weights_kernel<Stored>(
+            [patches], [parameters], mut [forward], mut [mirrored],
             count,
-            gpu.format.float(),
-        );
+        ));
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn copy_weights_kernel<F: Float>(
-    _serial: u32,
     patches: &[u32],
     parameters: &[Quad],
     forward: &mut [Vector<F, Four>],
     mirrored: &mut [Vector<F, Four>],
     count: usize,
-    #[define(F)] _float: ElemType,
 ) {
-    // Each unit transposes four rows of one vector.
+    // Each thread transposes four rows of one vector.
     let row = UNIT_POS / comptime!(PATCH as u32 / 4);
     let column = UNIT_POS % comptime!(PATCH as u32 / 4);
     let patch = min(CUBE_POS, count - 1) * comptime!(size_of::<Patch>() / 4);

@@ -1,24 +1,21 @@
 //! Where a tensor lies in a buffer. Activations are NHWC, so every tensor is a matrix with a row per pixel.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-
+use crate::gpu::runtime::launch::{MAX_WORKGROUPS, numbers};
+use crate::gpu::runtime::{Buffer, Format};
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
 /// Every load and store moves a vector of four.
 pub type Four = Const<4>;
 /// Four numbers in full precision.
 pub type Quad = Vector<f32, Four>;
 
-/// Units in a cube, for every kernel but the convolutions.
-pub const UNITS: usize = 256;
-/// The fewest cubes along one axis that any API allows.
-pub const MAX_CUBES: usize = 65535;
+/// Threads in a workgroup, for every kernel but the convolutions.
+pub const THREADS: usize = 256;
 
 /// Some columns of a row-major matrix. All three numbers count elements and are multiples of the format's lanes.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
-    pub buffer: &'a Handle,
+    pub buffer: &'a Buffer,
     pub offset: usize,
     /// From one row to the next.
     pub pitch: usize,
@@ -28,7 +25,7 @@ pub struct View<'a> {
 /// A place in a flat buffer.
 #[derive(Clone, Copy)]
 pub struct At<'a> {
-    pub buffer: &'a Handle,
+    pub buffer: &'a Buffer,
     pub offset: usize,
 }
 
@@ -40,11 +37,12 @@ pub struct Grid {
     pub width: usize,
 }
 
-/// A [`View`] as a kernel sees it, counted in vectors.
-#[derive(CubeLaunch, CubeType)]
-pub struct Rows {
-    pub offset: usize,
-    pub pitch: usize,
+numbers! {
+    /// A [`View`] as a kernel sees it, counted in vectors.
+    pub struct Rows {
+        pub offset: usize,
+        pub pitch: usize,
+    }
 }
 
 #[cube]
@@ -56,12 +54,12 @@ impl Rows {
 
 impl<'a> View<'a> {
     /// A whole buffer.
-    pub fn dense(buffer: &'a Handle, columns: usize) -> Self {
+    pub fn dense(buffer: &'a Buffer, columns: usize) -> Self {
         Self { buffer, offset: 0, pitch: columns, columns }
     }
 
-    pub(super) fn rows(&self, lanes: usize) -> RowsLaunch {
-        RowsLaunch::new(self.offset / lanes, self.pitch / lanes)
+    pub fn rows(&self, lanes: usize) -> Rows {
+        Rows { offset: self.offset / lanes, pitch: self.pitch / lanes }
     }
 }
 
@@ -76,38 +74,46 @@ impl Grid {
     }
 }
 
-/// A buffer as a kernel argument. Kernels take their bounds from their other arguments.
-pub(super) fn arg(buffer: &Handle) -> BufferArg {
-    // SAFETY: every buffer holds at least one element, and no kernel reads this length.
-    unsafe { BufferArg::from_raw_parts(buffer.clone(), 1) }
+/// At least `count` workgroups, to be told apart by `CUBE_POS`.
+pub(super) fn workgroups(count: usize) -> [usize; 3] {
+    let rows = count.div_ceil(MAX_WORKGROUPS).max(1);
+    [count.div_ceil(rows), rows, 1]
 }
 
-/// Every kernel's first argument, which only makes each launch's numbers differ from all others'.
-///
-/// CubeCL 0.11 caches 512 sets of numbers in device buffers, and recordings pin theirs. When they fill the cache, a set
-/// that a launch has just found there is evicted and overwritten before that launch runs. A new set is always safe.
-pub(super) fn serial() -> u32 {
-    static LAUNCHES: AtomicU32 = AtomicU32::new(0);
-    LAUNCHES.fetch_add(1, Ordering::Relaxed)
-}
-
-/// At least `count` cubes, to be told apart by `CUBE_POS`.
-pub(super) fn cubes(count: usize) -> CubeCount {
-    let rows = count.div_ceil(MAX_CUBES).max(1);
-    CubeCount::Static(count.div_ceil(rows) as u32, rows as u32, 1)
-}
-
-pub(super) fn units(count: usize) -> CubeDim {
-    CubeDim::new_1d(count as u32)
-}
-
-/// The index of this unit among all units of a launch over [`cubes`] of [`UNITS`].
+/// The index of this thread among all threads of a launch over [`workgroups`] of [`THREADS`].
 #[cube]
 pub(super) fn item() -> usize {
-    CUBE_POS * UNITS + UNIT_POS as usize
+    CUBE_POS * THREADS + UNIT_POS as usize
 }
 
 #[cube]
 pub(super) fn splat(value: f32) -> Quad {
     Vector::new(value)
+}
+
+/// f16's largest number is 65504. A conversion that rounds toward zero gives that instead of infinity, and a later
+/// addition may take a little off it again.
+const SATURATED: f32 = 60_000.0;
+
+numbers! {
+    /// Tells which stored values have overflowed. It is a number and not a constant, so that a compiler that takes all
+    /// floats to be finite cannot remove what it does.
+    pub struct Overflow {
+        from: f32,
+        infinity: f32,
+    }
+}
+
+impl Overflow {
+    pub fn of(format: Format) -> Self {
+        Self { from: if format == Format::Single { f32::MAX } else { SATURATED }, infinity: f32::INFINITY }
+    }
+}
+
+#[cube]
+impl Overflow {
+    /// `value`, or infinity where `witness` is saturated. Infinity survives any rounding, and reaches the loss scaler.
+    pub fn mark(&self, value: Quad, witness: Quad) -> Quad {
+        select_many(witness.abs().greater_equal(&splat(self.from)), splat(self.infinity), value)
+    }
 }

@@ -1,18 +1,18 @@
 //! A convolution's weight gradient: `[tap, input][output]`, summed over every pixel of the batch.
 //!
-//! The result is small and the sum long, so cubes take a run of pixels each and a second kernel adds their parts.
+//! The result is small and the sum long, so workgroups take a run of pixels each and a second kernel adds their parts.
 //! That needs no float atomics, and gives the same bits every time.
 
 use cubecl::cmma::{self, MatrixLayout};
 use cubecl::prelude::*;
-use cubecl::server::Handle;
 
-use super::conv::{Window, WindowLaunch};
-use super::gemm::{MOST_FLOPS, Sums, fetch, has_sub_tile, load_if, loader, multiply, owner, stash, zero_sums};
-use super::queue::Launcher;
+use super::conv::Window;
+use super::gemm::{Sums, fetch, has_sub_tile, load_if, loader, multiply, owner, stash, zero_sums};
 use super::reduce::{Parts, add_parts};
 use super::tile::{Blocking, Product, Tile};
-use super::view::{At, Four, MAX_CUBES, Quad, Rows, View, arg, serial, units};
+use super::view::{At, Four, Quad, Rows, View};
+use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch};
+use crate::gpu::runtime::{Buffer, Launcher};
 
 /// The parts lie in whole tiles, so that the kernel stores them without a bounds check.
 fn parts(product: Product, tile: Tile) -> Parts {
@@ -34,54 +34,36 @@ pub fn weight_gradient(
     tile: Tile,
     input: View,
     gradient: View,
-    scratch: &Handle,
+    scratch: &Buffer,
     total: At,
 ) {
     let Product { pass, filter, grid } = product;
     let blocking = Blocking::new(tile, gpu.format, pass);
     let lanes = blocking.lanes;
     let parts = parts(product, tile);
-    let each = parts.count.div_ceil(product.flops().div_ceil(MOST_FLOPS).max(1)).clamp(1, MAX_CUBES);
+    let each = parts.count.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
     for first in (0..parts.count).step_by(each) {
         let count = [parts.columns.div_ceil(tile.n), parts.rows.div_ceil(tile.m), each.min(parts.count - first)];
         let vectors = input.columns / lanes;
         // SAFETY: loads are masked by the grid and the views' columns; stores stay within `scratch_floats`.
         unsafe {
-            weight_gradient_kernel::launch_unchecked(
-                gpu.next(),
-                CubeCount::Static(count[0] as u32, count[1] as u32, count[2] as u32),
-                units(blocking.units),
-                serial(),
-                arg(input.buffer),
-                arg(gradient.buffer),
-                arg(scratch),
-                input.rows(lanes),
-                gradient.rows(lanes),
-                WindowLaunch::new(
-                    grid.pixels(),
-                    grid.height,
-                    grid.width,
-                    vectors,
-                    filter.kernel,
-                    filter.stride,
-                    filter.pad,
-                ),
-                gradient.columns / lanes,
-                tile.splits(product).1,
-                first,
-                blocking,
-                filter.pointwise(),
-                gpu.format.operands(),
-            );
+            launch!(gpu, count, blocking.threads, weight_gradient_kernel<Loaded, Staged>(
+                [input.buffer], [gradient.buffer], mut [scratch],
+                &input.rows(lanes), &gradient.rows(lanes),
+                &Window { pixels: grid.pixels(), height: grid.height, width: grid.width, vectors, kernel: filter.kernel, stride: filter.stride, pad: filter.pad },
+                gradient.columns / lanes, tile.splits(product).1, first,
+                const blocking, const filter.pointwise(),
+            ));
         }
+        gpu.count_flops(product.flops() / parts.count * count[2]);
     }
     add_parts(gpu, scratch, parts, total);
 }
 
-/// A unit keeps one column of the gathered matrix `[pixel][tap, channel]`, and walks down the pixels.
+/// A thread keeps one column of the gathered matrix `[pixel][tap, channel]`, and walks down the pixels.
 #[derive(CubeType)]
 struct Walk {
-    /// The output pixel of each row that the unit loads.
+    /// The output pixel of each row that the thread loads.
     y: Array<usize>,
     x: Array<usize>,
     /// How far one step moves them.
@@ -155,9 +137,9 @@ fn gather<P: Numeric>(
     }
 }
 
-#[cube(launch_unchecked)]
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn weight_gradient_kernel<P: Numeric, S: Numeric>(
-    _serial: u32,
     input: &[Vector<P, Four>],
     gradient: &[Vector<P, Four>],
     parts: &mut [Quad],
@@ -169,7 +151,6 @@ fn weight_gradient_kernel<P: Numeric, S: Numeric>(
     first_part: usize,
     #[comptime] b: Blocking,
     #[comptime] pointwise: bool,
-    #[define(P, S)] _types: [ElemType; 2],
 ) {
     let part = first_part + CUBE_POS_Z as usize;
     let first_pixel = part * part_pixels;

@@ -1,44 +1,54 @@
 //! Where inference runs: on one of the CPU backends, or on a GPU at some precision.
 
 use super::Model;
-use crate::device::{self, Compute, Gpu, Request};
+use crate::compute::{Compute, Job, Wish};
+use crate::device::Request;
 use crate::error::Result;
-use crate::gpu;
+use crate::gpu::Kernels;
 use crate::model::{CpuBackend, cpu_forward};
 use crate::types::graph::Graph;
+use crate::types::spec::ModelSpec;
 use crate::types::weights::Weights;
 
 #[derive(Clone)]
 pub enum Backend {
     Cpu(CpuBackend),
-    Gpu(Box<Gpu>, gpu::Path),
+    Gpu(Box<Kernels>),
 }
 
 impl Backend {
     /// Takes `ndarray` and `flex` besides the usual devices. `half` and `matrix` say what a GPU may use.
-    pub fn open(request: &Request, half: bool, matrix: bool) -> Result<Self> {
+    pub fn open(request: &Request, model: &ModelSpec, half: bool, matrix: bool) -> Result<Self> {
         let backend = match request.device.trim().to_lowercase().as_str() {
             "ndarray" => Self::Cpu(CpuBackend::NdArray),
             "flex" => Self::Cpu(CpuBackend::Flex),
-            _ => match device::open(request)? {
+            _ => match Compute::open(request)? {
                 Compute::Cpu => Self::Cpu(CpuBackend::NdArray),
-                Compute::Gpu(gpu) => {
-                    let best = gpu::paths(&gpu, half, matrix)[0];
-                    Self::Gpu(gpu.into(), best)
+                Compute::Gpu(card) => {
+                    let wish = Wish { model: model.clone(), job: Job::Inference, mixed: half, matrix };
+                    Self::Gpu(card.kernels(&wish, None)?.0.into())
                 }
             },
         };
-        if half && !matches!(&backend, Self::Gpu(_, path) if path.mixed) {
+        if half && !matches!(&backend, Self::Gpu(kernels) if kernels.path().mixed) {
             tracing::warn!("half precision needs a GPU that has f16; running in f32");
         }
         Ok(backend)
+    }
+
+    /// Fails where [`Self::open`] would not find the device.
+    pub fn check(request: &Request) -> Result<()> {
+        match request.device.trim().to_lowercase().as_str() {
+            "ndarray" | "flex" => Ok(()),
+            _ => crate::device::resolve(request, &crate::compute::find).map(drop),
+        }
     }
 
     /// Takes unfused weights.
     pub fn load(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
         let forward = match self {
             Self::Cpu(backend) => cpu_forward(*backend, graph, weights)?,
-            Self::Gpu(gpu, path) => gpu::inference(gpu, *path, graph, weights)?,
+            Self::Gpu(kernels) => kernels.inference(graph, weights)?,
         };
         Ok(Model::new(forward, graph, weights))
     }
@@ -49,7 +59,7 @@ impl std::fmt::Display for Backend {
         match self {
             Self::Cpu(CpuBackend::NdArray) => f.write_str("CPU (ndarray), f32"),
             Self::Cpu(CpuBackend::Flex) => f.write_str("CPU (flex), f32"),
-            Self::Gpu(gpu, path) => write!(f, "{}, {path}", gpu.description),
+            Self::Gpu(kernels) => write!(f, "{}, {}", kernels.gpu().description, kernels.path()),
         }
     }
 }

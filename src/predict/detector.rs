@@ -95,7 +95,7 @@ impl Detector {
         let graph = model::graph(&checkpoint.spec, path.display())?;
         model::check_weights(&graph, &checkpoint.weights, path.display())?;
         let request = Request { device: options.device.clone(), ..Request::default() };
-        let model = Backend::open(&request, options.half, true)?.load(&graph, &checkpoint.weights)?;
+        let model = Backend::open(&request, &checkpoint.spec, options.half, true)?.load(&graph, &checkpoint.weights)?;
         Self::new(model, checkpoint.names, options)
     }
 

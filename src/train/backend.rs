@@ -1,23 +1,44 @@
 //! What a run computes on: makes its engines and the models that validate.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use serde::{Deserialize, Serialize};
+
+use super::cpu;
 use super::settings::{Settings, ValDevice};
-use super::{cpu, verify};
-use crate::device::{Compute, Gpu};
+use crate::compute::{self, Card, Chosen, Compute, Job, Wish};
 use crate::error::Result;
 use crate::geometry::Size;
-use crate::gpu;
+use crate::gpu::Kernels;
 use crate::model::CpuBackend;
 use crate::predict::{self, Model};
+use crate::types::atomic;
 use crate::types::engine::{Engine, EngineSettings, State};
 use crate::types::graph::Graph;
+use crate::types::spec::ModelSpec;
 use crate::types::weights::Weights;
 
-/// The share of a GPU's memory that an automatic batch may fill. The desktop and the driver need the rest.
-const USABLE_MEMORY: f64 = 0.8;
+/// The share of the memory budget that training may fill. The driver and validation on the GPU need the rest.
+const USABLE_MEMORY: f64 = 0.85;
 /// Assumed of a GPU whose API does not tell.
 const UNTOLD_MEMORY: u64 = 4 << 30;
+/// The file of [`Kept`] in a run's folder.
+const KEPT: &str = "kernels.json";
+
+/// What a run chose on its GPU. Resuming on the same device chooses the same, so that the results stay the same.
+#[derive(Serialize, Deserialize)]
+pub struct Kept {
+    chosen: Chosen,
+    /// The images that were taken at a time, if the batch did not fit.
+    limit: Option<usize>,
+}
+
+impl Kept {
+    pub fn load(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(folder.join(KEPT)).ok()?).ok()
+    }
+}
 
 pub trait Backend: Sync {
     /// The device, API and precision, in words.
@@ -28,10 +49,21 @@ pub trait Backend: Sync {
     fn is_mixed(&self) -> bool;
 
     /// Makes later engines and models compute in f32.
-    fn drop_to_f32(&self, graph: &Graph) -> Result<()>;
+    fn drop_to_f32(&self) -> Result<()>;
 
-    /// Whether a batch is predicted to fit in memory.
-    fn fits(&self, graph: &Graph, batch: usize, size: Size) -> bool;
+    /// How many of so many images are predicted to fit in memory at once. At least one.
+    fn room_for(&self, graph: &Graph, images: usize, size: Size) -> usize;
+
+    /// The most images that an automatic batch takes.
+    fn largest_useful_batch(&self) -> usize;
+
+    /// Writes what a resumed run should choose again into the run's folder.
+    fn keep(&self, _folder: &Path, _limit: Option<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes later runs on this device more careful.
+    fn note_lost_device(&self) {}
 
     fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>>;
 
@@ -42,8 +74,8 @@ pub trait Backend: Sync {
     fn move_validation_to_cpu(&self) -> bool;
 }
 
-/// A backend on `compute`. On a GPU it takes the fastest path whose kernels agree with the CPU for this graph.
-pub fn open(compute: &Compute, settings: &Settings, graph: &Graph) -> Result<Box<dyn Backend>> {
+/// A backend on `compute`. On a GPU it takes the fastest path whose kernels agree with the CPU for this model.
+pub fn open(compute: &Compute, settings: &Settings, model: &ModelSpec, kept: Option<Kept>) -> Result<Box<dyn Backend>> {
     let validator = match settings.val_device {
         ValDevice::Ndarray => Some(CpuBackend::NdArray),
         ValDevice::Flex => Some(CpuBackend::Flex),
@@ -55,11 +87,18 @@ pub fn open(compute: &Compute, settings: &Settings, graph: &Graph) -> Result<Box
             tracing::warn!("--val-device gpu is ignored, because the run is not on a GPU");
             Ok(Box::new(OnCpu { validator: CpuBackend::NdArray }))
         }
-        (Compute::Gpu(gpu), _) => {
-            let paths = gpu::paths(gpu, !settings.no_amp, !settings.no_matrix);
-            let path = Mutex::new(verify::first_sound_path(gpu, &paths, graph)?);
-            let validator = validator.map_or_else(OnceLock::new, OnceLock::from);
-            Ok(Box::new(OnGpu { gpu: gpu.clone(), paths, path, validator }))
+        (Compute::Gpu(card), _) => {
+            let job = Job::Training(settings.optimizer);
+            let wish = Wish { model: model.clone(), job, mixed: !settings.no_amp, matrix: !settings.no_matrix };
+            let (kernels, chosen) = card.kernels(&wish, kept.as_ref().map(|kept| &kept.chosen))?;
+            Ok(Box::new(OnGpu {
+                card: Card::clone(card),
+                wish,
+                budget: kernels.gpu().memory_budget().unwrap_or(UNTOLD_MEMORY),
+                limit: kept.filter(|kept| kept.chosen == chosen).and_then(|kept| kept.limit),
+                kernels: Mutex::new((kernels, chosen)),
+                validator: validator.map_or_else(OnceLock::new, OnceLock::from),
+            }))
         }
     }
 }
@@ -81,13 +120,17 @@ impl Backend for OnCpu {
         false
     }
 
-    fn drop_to_f32(&self, _: &Graph) -> Result<()> {
+    fn drop_to_f32(&self) -> Result<()> {
         Ok(())
     }
 
+    fn room_for(&self, _: &Graph, images: usize, _: Size) -> usize {
+        images
+    }
+
     /// A larger batch is no faster on the CPU, and running out of host memory cannot be recovered from.
-    fn fits(&self, _: &Graph, batch: usize, _: Size) -> bool {
-        batch <= Settings::default().batch()
+    fn largest_useful_batch(&self) -> usize {
+        Settings::default().batch()
     }
 
     fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {
@@ -104,23 +147,31 @@ impl Backend for OnCpu {
 }
 
 struct OnGpu {
-    gpu: Gpu,
-    /// Those that the settings allow, best first.
-    paths: Vec<gpu::Path>,
-    path: Mutex<gpu::Path>,
+    card: Card,
+    wish: Wish,
+    /// Bytes that were free when the run began.
+    budget: u64,
+    /// The images that the run's earlier part took at a time, if not all.
+    limit: Option<usize>,
+    kernels: Mutex<(Kernels, Chosen)>,
     /// Unset while validation runs on the GPU.
     validator: OnceLock<CpuBackend>,
 }
 
 impl OnGpu {
-    fn path(&self) -> gpu::Path {
-        *self.path.lock().unwrap_or_else(PoisonError::into_inner)
+    fn chosen(&self) -> MutexGuard<'_, (Kernels, Chosen)> {
+        self.kernels.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn kernels(&self) -> Kernels {
+        self.chosen().0.clone()
     }
 }
 
 impl Backend for OnGpu {
     fn describe(&self) -> String {
-        format!("{}, {}", self.gpu.description, self.path())
+        let kernels = self.kernels();
+        format!("{}, {}", kernels.gpu().description, kernels.path())
     }
 
     fn is_gpu(&self) -> bool {
@@ -128,30 +179,48 @@ impl Backend for OnGpu {
     }
 
     fn is_mixed(&self) -> bool {
-        self.path().mixed
+        self.kernels().path().mixed
     }
 
-    fn drop_to_f32(&self, graph: &Graph) -> Result<()> {
-        let plain: Vec<_> = self.paths.iter().copied().filter(|path| !path.mixed).collect();
-        let path = verify::first_sound_path(&self.gpu, &plain, graph)?;
-        *self.path.lock().unwrap_or_else(PoisonError::into_inner) = path;
+    fn drop_to_f32(&self) -> Result<()> {
+        let plain = self.card.kernels(&Wish { mixed: false, ..self.wish.clone() }, None)?;
+        *self.chosen() = plain;
         Ok(())
     }
 
-    fn fits(&self, graph: &Graph, batch: usize, size: Size) -> bool {
-        let usable = USABLE_MEMORY * self.gpu.description.memory.unwrap_or(UNTOLD_MEMORY) as f64;
-        let needed = gpu::training_bytes(&self.gpu, self.path(), graph, batch, size.height, size.width);
-        needed.is_some_and(|needed| needed as f64 <= usable)
+    fn room_for(&self, graph: &Graph, images: usize, size: Size) -> usize {
+        let (kernels, usable) = (self.kernels(), USABLE_MEMORY * self.budget as f64);
+        let fits = |&count: &usize| {
+            kernels.training_bytes(graph, count, size.height, size.width).is_some_and(|needed| needed as f64 <= usable)
+        };
+        Vec::from_iter(1..=images.min(self.limit.unwrap_or(usize::MAX))).partition_point(fits).max(1)
+    }
+
+    /// An integrated GPU is busy with few images, and takes their memory from the loader.
+    fn largest_useful_batch(&self) -> usize {
+        if self.kernels().gpu().profile.shares_host_memory() { 32 } else { 1024 }
+    }
+
+    fn keep(&self, folder: &Path, limit: Option<usize>) -> Result<()> {
+        let kept = Kept { chosen: self.chosen().1.clone(), limit };
+        atomic::replace(&folder.join(KEPT), |out| Ok(serde_json::to_writer_pretty(out, &kept)?))
+    }
+
+    fn note_lost_device(&self) {
+        compute::note_lost_device(self.kernels().gpu());
+        tracing::warn!(
+            "a watchdog may have reset the GPU, so from the next start on it gets its work in smaller pieces"
+        );
     }
 
     fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {
-        gpu::trainer(&self.gpu, self.path(), graph, state, settings)
+        self.kernels().trainer(graph, state, settings)
     }
 
     fn model(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
         match self.validator.get() {
             Some(&validator) => predict::Backend::Cpu(validator).load(graph, weights),
-            None => predict::Backend::Gpu(self.gpu.clone().into(), self.path()).load(graph, weights),
+            None => predict::Backend::Gpu(self.kernels().into()).load(graph, weights),
         }
     }
 

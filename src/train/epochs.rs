@@ -49,7 +49,7 @@ pub fn train(run: &Run, reporter: &Reporter, start: Snapshot, record: Record) ->
         if !run.settings.nosave {
             keeper.submit(Job::Save(keeper.safe()));
         }
-        let limit = run.settings.batch().div_ceil(run.context.ranks.count);
+        let limit = first_limit(run)?;
         let mut setbacks = Setbacks { limit, rollbacks: 0, epoch: 0, f32_only: false };
         let mut advice = Advice::default();
         loop {
@@ -63,6 +63,9 @@ pub fn train(run: &Run, reporter: &Reporter, start: Snapshot, record: Record) ->
                 }
                 Halt::Failed(error) if error.kind() == ErrorKind::OutOfMemory => setbacks.halve(run, &error)?,
                 Halt::Failed(error) => {
+                    if error.kind() == ErrorKind::DeviceLost {
+                        run.backend.note_lost_device();
+                    }
                     if error.kind() == ErrorKind::DeviceLost && run.context.ranks.count == 1 {
                         keeper.submit(Job::Save(keeper.safe()));
                         keeper.settle()?;
@@ -72,6 +75,31 @@ pub fn train(run: &Run, reporter: &Reporter, start: Snapshot, record: Record) ->
             }
         }
     })
+}
+
+/// The most images that the device takes at once, at first. Most drivers page instead of failing, which is many times
+/// slower than pieces of a batch that fit.
+fn first_limit(run: &Run) -> Result<usize> {
+    let (share, graph) = (run.settings.batch().div_ceil(run.context.ranks.count), &run.network.graph);
+    let own = run.backend.room_for(graph, share, run.settings.largest_size(graph));
+    // Ranks that share their statistics would have to cut their batches alike.
+    let limit = if run.engine_settings().sync_bn {
+        share
+    } else {
+        run.context.ranks.gather(own)?.into_iter().fold(own, usize::min)
+    };
+    if own < share && limit == share {
+        tracing::warn!("{share} images do not fit the GPU's free memory, so it may be very slow; lower --batch-size");
+    } else if limit < share {
+        tracing::warn!(
+            "{share} images do not fit the GPU's free memory; going on with {limit} at a time, whose gradients add up \
+             to the batch's. BatchNorm sees only those, so a smaller --imgsz or model may train better"
+        );
+    }
+    if let Some(folder) = run.writable() {
+        run.backend.keep(folder, (limit < share).then_some(limit))?;
+    }
+    Ok(limit)
 }
 
 /// wgpu reports some faults of a driver by a panic. The run is then still saved, and says how to go on.
@@ -124,7 +152,7 @@ impl Setbacks {
         // f32 is much slower, so it is kept for when simply trying again has failed.
         let to_f32 = self.rollbacks > 1 && run.backend.is_mixed();
         if to_f32 {
-            run.backend.drop_to_f32(&run.network.graph)?;
+            run.backend.drop_to_f32()?;
             self.f32_only = true;
         }
         let how = if to_f32 { "in f32 from now on" } else { "with other random draws" };

@@ -25,7 +25,6 @@ mod stop;
 #[cfg(test)]
 mod tests;
 mod validate;
-pub mod verify;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;

@@ -149,7 +149,8 @@ impl Resume {
             )));
         }
         let network = Network { names: inputs.dataset.names.clone(), ..network };
-        let mut run = inputs.assemble(context, settings, network, None)?;
+        let kept = file.parent().and_then(Path::parent).and_then(super::backend::Kept::load);
+        let mut run = inputs.assemble(context, settings, network, None, kept)?;
         let folder = match home {
             Some(folder) => folder,
             None => {

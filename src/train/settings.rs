@@ -195,6 +195,12 @@ impl Settings {
         }
     }
 
+    /// The largest images that the loader makes.
+    pub fn largest_size(&self, graph: &crate::types::graph::Graph) -> crate::geometry::Size {
+        let side = if self.multi_scale { self.imgsz * 3 / 2 } else { self.imgsz };
+        crate::geometry::Size::square(side.next_multiple_of(graph.size_multiple()))
+    }
+
     /// The batch size, once it is known.
     pub fn batch(&self) -> usize {
         self.batch_size.max(1) as usize

@@ -11,10 +11,10 @@ use super::progress::{Cursor, Record, Snapshot};
 use super::run::{Folder, Network, Ready, Run};
 use super::settings::Settings;
 use crate::checkpoint::{self, Checkpoint};
+use crate::compute::Compute;
 use crate::data::{DataConfig, Dataset, ScanOptions, Task};
-use crate::device::{self, Compute, Request};
+use crate::device::Request;
 use crate::error::{Error, Result};
-use crate::geometry::Size;
 use crate::model::{self, Summary};
 use crate::report::{self, Bar};
 use crate::types::engine::State;
@@ -22,9 +22,6 @@ use crate::types::graph::Graph;
 use crate::types::run_folder::RunFolder;
 use crate::types::spec::{Anchors, ModelSpec};
 use crate::types::weights::Weights;
-
-/// The most images that `--batch-size -1` gives one device.
-const MAX_AUTOMATIC_BATCH: usize = 1024;
 
 pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
     let (inputs, origin) = Inputs::load(context, &mut settings, |settings| Origin::load(context, settings))?;
@@ -104,7 +101,7 @@ impl Inputs {
         let request = Request { device: settings.device.clone(), api: settings.api, local_rank };
         let given = &*settings;
         let (compute, files) = std::thread::scope(|scope| {
-            let compute = scope.spawn(|| device::open(&request));
+            let compute = scope.spawn(|| Compute::open(&request));
             // The other ranks then find the downloads and the scan in the cache.
             let files = ranks.leader_first(|| {
                 context.host.fetch_dataset(&given.data)?;
@@ -133,7 +130,7 @@ impl Inputs {
         feed: Option<Arc<Feed>>,
     ) -> Result<Ready<'a>> {
         let network = origin.network(&settings, &self.dataset.names)?;
-        let run = self.assemble(context, settings, network, feed)?;
+        let run = self.assemble(context, settings, network, feed, None)?;
         let mut weights = origin.weights(&run.settings, &run.network)?;
         if !run.settings.noautoanchor {
             run.feed.fit_anchors(&run.settings, &run.network.graph, &mut weights);
@@ -142,16 +139,17 @@ impl Inputs {
         Ok(Ready { run, start: Snapshot { state: State::fresh(weights).into(), cursor }, record: Record::default() })
     }
 
-    /// Fits the settings to the network and the device, and says what the run is.
+    /// Fits the settings to the network and the device, and says what the run is. `kept` is from its earlier part.
     pub fn assemble<'a>(
         &self,
         context: Context<'a>,
         mut settings: Settings,
         network: Network,
         feed: Option<Arc<Feed>>,
+        kept: Option<backend::Kept>,
     ) -> Result<Run<'a>> {
         fit_to_graph(&mut settings, &network.graph)?;
-        let backend = backend::open(&self.compute, &settings, &network.graph)?;
+        let backend = backend::open(&self.compute, &settings, &network.spec, kept)?;
         let (ranks, images) = (context.ranks, self.dataset.split(Task::Train).samples.len());
         if settings.batch_size == -1 {
             let own = largest_batch(&*backend, &network.graph, &settings, images.div_ceil(ranks.count));
@@ -194,10 +192,7 @@ fn fit_to_graph(settings: &mut Settings, graph: &Graph) -> Result<()> {
     Ok(())
 }
 
-/// The most images, up to `images`, that one device is predicted to hold at the largest size the loader makes.
+/// The automatic batch of one device: the most images, up to `images`, that it is predicted to hold and gain from.
 pub fn largest_batch(backend: &dyn Backend, graph: &Graph, settings: &Settings, images: usize) -> usize {
-    let side = if settings.multi_scale { settings.imgsz * 3 / 2 } else { settings.imgsz };
-    let size = Size::square(side.next_multiple_of(graph.size_multiple()));
-    let batches: Vec<usize> = (1..=images.min(MAX_AUTOMATIC_BATCH)).collect();
-    batches.partition_point(|&batch| backend.fits(graph, batch, size)).max(1)
+    backend.room_for(graph, images.min(backend.largest_useful_batch()), settings.largest_size(graph))
 }

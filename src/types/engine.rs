@@ -32,6 +32,10 @@ pub enum Optimizer {
     AdamW,
 }
 
+impl Optimizer {
+    pub const ALL: [Self; 3] = [Self::Sgd, Self::Adam, Self::AdamW];
+}
+
 /// The processes that train one model together.
 pub trait Collective: Send + Sync {
     /// Replaces `values` with their sum over all ranks. Every rank gets the same bits.
@@ -114,9 +118,6 @@ pub trait Engine {
 
     /// A device read.
     fn state(&mut self) -> Result<State>;
-
-    /// Starts over from `state`, keeping buffers and compiled kernels.
-    fn restore(&mut self, state: &State, settings: &EngineSettings) -> Result<()>;
 
     /// Bytes reserved on the GPU, if there is one.
     fn memory(&self) -> Option<u64>;

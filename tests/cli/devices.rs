@@ -75,22 +75,77 @@ fn a_choice_is_saved_survives_damage_and_is_forgotten() {
 
 #[test]
 #[cfg_attr(not(has_vulkan), ignore = "needs a Vulkan driver")]
-fn two_doctors_at_once_pass_and_a_third_compiles_nothing() {
+fn two_doctors_at_once_pass_and_report_and_a_later_start_compiles_nothing() {
     let scratch = Scratch::new();
     let adapter = adapter(&scratch, "SPIR-V adapter", |it| it["shader_language"] == "SPIR-V");
-    let compiles = |log: &str| {
-        let log = scratch.write(log, "");
-        let report = Outcome::of(doctor(&scratch, &adapter).env("CUBECL_DEBUG_LOG", &log)).succeeded().stdout;
-        for part in [adapter["driver"].as_str().unwrap(), "PASS: all", "largest error", "speed-up"] {
-            assert!(report.contains(part), "no {part:?} in:\n{report}");
+    let doctor = |report: &str| {
+        let said = Outcome::of(doctor(&scratch, &adapter).args(["--report", report])).succeeded().stdout;
+        for part in [adapter["driver"].as_str().unwrap(), "PASS: all", "largest error", "speed-up", "Training uses"] {
+            assert!(said.contains(part), "no {part:?} in:\n{said}");
         }
-        std::fs::read_to_string(log).unwrap().contains("[START_KERNEL_COMPILATION]")
     };
-    let cold = std::thread::scope(|scope| {
-        [scope.spawn(|| compiles("first.log")), scope.spawn(|| compiles("second.log"))].map(|it| it.join().unwrap())
-    });
-    assert!(cold.contains(&true));
-    assert!(!compiles("third.log"));
+    std::thread::scope(|scope| ["first.json", "second.json"].map(|report| _ = scope.spawn(|| doctor(report))));
+
+    let text = scratch.read("first.json");
+    let report: Value = serde_json::from_str(&text).unwrap();
+    let way = &report["ways"][0];
+    assert_eq!([&way["device"]["driver"], &way["checks"][0]["passed"]], [&adapter["driver"], &Value::Bool(true)]);
+    assert!(way["limits"]["shared_memory"].is_u64() && report["training"]["flops_per_second"].is_f64(), "{text}");
+    assert!(!text.contains(scratch.path("").file_name().unwrap().to_str().unwrap()), "{text}");
+
+    let kernels = || {
+        let files = walkdir::WalkDir::new(scratch.path("cache/kernels")).sort_by_file_name().into_iter().flatten();
+        Vec::from_iter(files.map(|file| (file.metadata().unwrap().modified().unwrap(), file.into_path())))
+    };
+    let (before, index) = (kernels(), adapter["index"].to_string());
+    let said = scratch.run(&["bench", "--cfg", "tiny", "--device", &index, "--imgsz", "64", "--batch", "1", "--only", "step"]);
+    assert!(!said.succeeded().stderr.contains("Checking"));
+    assert!(before.len() > 10 && kernels() == before);
+}
+
+/// A short run on the first adapter, of a model with few kernels.
+fn short_run(scratch: &Scratch, more: &[&str]) -> Command {
+    let layers = "backbone: [[-1, 1, Conv, [8, 3, 2]]]\nhead: [[[0], 1, Detect, [nc, anchors]]]";
+    scratch.write("one.yaml", format!("nc: 1\ndepth_multiple: 1\nwidth_multiple: 1\nanchors: [[32, 32]]\n{layers}\n"));
+    let index = adapter(scratch, "adapter", |_| true)["index"].to_string();
+    let flags = ["--cfg", "one.yaml", "--device", &index, "--no-matrix", "--noplots"];
+    scratch.command(&crate::harness::train(&[&flags, more].concat()))
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn a_check_that_hangs_is_given_up_remembered_and_can_be_forgotten() {
+    let scratch = Scratch::with_dataset();
+    let advice = ["no result in 0 s", "devices --forget", "doctor --report"];
+    Outcome::of(short_run(&scratch, &["--no-amp"]).env("YOLOTRAIN_CHECK_SECONDS", "0")).failed(1, &advice);
+    assert!(!Outcome::of(&mut short_run(&scratch, &["--no-amp"])).failed(1, &advice).stderr.contains("Timing"));
+    scratch.run(&["devices", "--forget"]).succeeded();
+    Outcome::of(&mut short_run(&scratch, &["--no-amp"])).succeeded();
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+#[cfg_attr(not(has_vulkan), ignore = "needs a Vulkan driver")]
+fn after_a_crash_in_the_check_the_run_trains_on_the_next_rung_and_stays_there() {
+    use std::io::BufRead;
+    let scratch = Scratch::with_dataset();
+    let mut run = short_run(&scratch, &["--no-amp"]).stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let mut lines = std::io::BufReader::new(run.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.contains("Checking this model's kernels")));
+    // The child that timed the kernels is now checking them. A driver that aborts looks like this.
+    let threads = std::fs::read_dir(format!("/proc/{}/task", run.id())).unwrap().flatten();
+    let children: String = threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
+    assert!(Command::new("sh").args(["-c", &format!("kill -ABRT {children}")]).status().unwrap().success());
+    let said: String = lines.collect();
+    assert!(run.wait().unwrap().success() && said.contains("the driver crashed") && said.contains("WGSL)"), "{said}");
+
+    let said = Outcome::of(&mut short_run(&scratch, &["--no-amp"])).succeeded().stderr;
+    assert!(said.contains("the driver crashed") && said.contains("WGSL)") && !said.contains("Checking"), "{said}");
+    let said = scratch.run(&["val", "--weights", "runs/train/exp/weights/best.mpk", "--data", "set/data.yaml", "--device", "0"]);
+    assert!(said.succeeded().stderr.contains("WGSL)"));
+    // The run keeps its kernels, though SPIR-V would now pass.
+    scratch.run(&["devices", "--forget"]).succeeded();
+    assert!(scratch.run(&["--resume", "runs/train/exp", "--epochs", "3"]).succeeded().stderr.contains("WGSL)"));
 }
 
 /// DX12 gets WGSL, which naga turns into HLSL: for shader model 5.1 with FXC, and for 6.2 or later, with f16, with DXC.
@@ -100,14 +155,15 @@ fn the_wgsl_kernels_are_right_and_become_hlsl() {
     let scratch = Scratch::new();
     let adapter = adapter(&scratch, "Vulkan adapter", |it| it["api"] == "vulkan");
     let mut doctor = doctor(&scratch, &adapter);
-    doctor.env("YOLOTRAIN_WGSL", "1").env("CUBECL_DEBUG_LOG", scratch.path("kernels.log"));
+    doctor.env("YOLOTRAIN_WGSL", "1").env("YOLOTRAIN_DUMP_SHADERS", scratch.path("shaders"));
+    std::fs::create_dir(scratch.path("shaders")).unwrap();
     assert!(Outcome::of(&mut doctor).succeeded().stdout.contains("WGSL"));
 
-    let log = scratch.read("kernels.log");
-    let sources: Vec<_> = log.split("```wgsl").skip(1).map(|rest| rest.split_once("```").unwrap().0).collect();
+    let files = std::fs::read_dir(scratch.path("shaders")).unwrap();
+    let sources: Vec<_> = files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
     assert!(sources.len() > 10, "only {} kernels were logged", sources.len());
     for source in sources {
-        translate(source).unwrap_or_else(|error| panic!("{error:?} in:\n{source}"));
+        translate(&source).unwrap_or_else(|error| panic!("{error:?} in:\n{source}"));
     }
 }
 

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::{Arc, Barrier, Mutex};
 
 use super::reference::largest_error;
-use crate::device::{Gpu, test_gpu};
+use crate::gpu::{Gpu, Kernels, test_gpu};
 use crate::error::{ErrorKind, Result};
-use crate::train::verify::{Trial, synthetic_batch};
+use crate::compute::{Trial, synthetic_batch};
 use crate::types::batch::{Batch, Images, Target};
 use crate::types::engine::{Collective, Engine, EngineSettings, Optimizer, State, Update};
 use crate::types::graph::Graph;
@@ -51,7 +51,7 @@ fn odd_graph(classes: usize) -> Graph {
 }
 
 fn trainer(gpu: &Gpu, path: gpu::Path, trial: &Trial) -> Box<dyn Engine> {
-    gpu::trainer(gpu, path, trial.graph, &trial.state, &trial.settings).unwrap()
+    Kernels::by_rule(gpu, path).unwrap().trainer(trial.graph, &trial.state, &trial.settings).unwrap()
 }
 
 /// Each tensor within `tolerance` of its largest value. A missing one counts as zeros.
@@ -86,7 +86,7 @@ fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
     for graph in [odd_graph(3), model::graph(&p6, "yolov5n6").unwrap()] {
         let trial = Trial::new(&graph);
         let expected = trial.run(&mut *trial.cpu_engine().unwrap()).unwrap();
-        for path in gpu::paths(&gpu, true, true) {
+        for path in gpu::paths(&gpu.profile, true, true) {
             let verdict = trial.compare(&expected, &trial.run(&mut *trainer(&gpu, path, &trial)).unwrap(), path.mixed);
             assert!(verdict.passed(), "{path}: {verdict}");
         }
@@ -159,14 +159,14 @@ fn a_restored_state_continues_to_the_same_bits() {
     let graph = odd_graph(3);
     let (mut trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
     trial.settings.optimizer = Optimizer::Adam;
-    let path = gpu::paths(&gpu, true, true)[0];
+    let path = gpu::paths(&gpu.profile, true, true)[0];
     let finish = |interrupted: bool| {
         let mut engine = trainer(&gpu, path, &trial);
         for step in 0..4 {
             engine.accumulate(&batch).unwrap();
             if interrupted {
                 let state = engine.state().unwrap();
-                engine.restore(&state, &trial.settings).unwrap();
+                engine = Kernels::by_rule(&gpu, path).unwrap().trainer(&graph, &state, &trial.settings).unwrap();
             }
             if step % 2 == 1 {
                 engine.update(&UPDATE).unwrap();
@@ -183,7 +183,6 @@ fn a_restored_state_continues_to_the_same_bits() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
     let gpu = test_gpu();
-    // Deep enough for one recording to fill CubeCL's cache of launch arguments.
     let spec = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n")).unwrap() };
     let graph = model::graph(&spec, "yolov5n").unwrap();
     let (trial, [full, short]) = (Trial::new(&graph), [3, 2].map(|count| synthetic_batch(&graph, count, 32, 64)));
@@ -202,16 +201,24 @@ fn an_overflow_skips_the_step_and_halves_the_scale_and_clean_steps_double_it() {
     let gpu = test_gpu();
     let graph = odd_graph(3);
     let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
-    let step = |loss_scale: f32| {
-        let state = State { loss_scale, clean_steps: 1999, ..trial.state.clone() };
-        let mut engine = gpu::trainer(&gpu, gpu::paths(&gpu, true, true)[0], &graph, &state, &trial.settings).unwrap();
+    let step = |path, loss_scale: f32, gain: f32| {
+        let (state, mut settings) = (State { loss_scale, clean_steps: 1999, ..trial.state.clone() }, trial.settings.clone());
+        for own in [&mut settings.loss.box_gain, &mut settings.loss.obj_gain, &mut settings.loss.cls_gain] {
+            *own *= gain;
+        }
+        let mut engine = Kernels::by_rule(&gpu, path).unwrap().trainer(&graph, &state, &settings).unwrap();
         engine.accumulate(&batch).and_then(|()| engine.update(&UPDATE)).unwrap();
         let after = engine.state().unwrap();
         let moved = |name: &str| after.model[name] != state.model[name];
         (after.loss_scale / loss_scale, after.steps, after.clean_steps, moved("model.0.conv.weight"))
     };
-    assert_eq!(step(2f32.powi(40)), (0.5, 0, 0, false));
-    assert_eq!(step(256.0), (2.0, 1, 0, true));
+    for path in gpu::paths(&gpu.profile, true, true).into_iter().filter(|path| path.mixed) {
+        assert_eq!(step(path, 65536.0, 1e7), (0.5, 0, 0, false));
+        assert_eq!(step(path, 256.0, 1.0), (2.0, 1, 0, true));
+        // The scale stays within its limits, and one that an earlier version let grow comes back to them.
+        assert_eq!(step(path, 2f32.powi(26), 1e-6), (0.25, 1, 0, true));
+        assert_eq!(step(path, 2f32.powi(-16), 1e16), (1.0, 0, 0, false));
+    }
 }
 
 /// Two threads as two ranks.
@@ -246,7 +253,7 @@ fn two_ranks_with_shared_statistics_take_the_step_of_one() {
         let own = batch.targets.iter().filter(|target| images.contains(&target.image));
         let targets = own.map(|target| Target { image: target.image - images.start, ..*target }).collect();
         let part = Batch { images: Images { count: images.len(), pixels, ..batch.images }, targets };
-        let mut engine = gpu::trainer(&gpu, SINGLE, &graph, &trial.state, settings).unwrap();
+        let mut engine = Kernels::by_rule(&gpu, SINGLE).unwrap().trainer(&graph, &trial.state, settings).unwrap();
         engine.accumulate(&part).and_then(|()| engine.update(&UPDATE)).unwrap();
         engine.state().unwrap()
     };
@@ -266,13 +273,13 @@ fn two_ranks_with_shared_statistics_take_the_step_of_one() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
     let gpu = test_gpu();
-    let limit = gpu.client.properties().memory.max_page_size as usize;
+    let limit = gpu.profile.largest_buffer as usize;
     // The head's logits are the largest tensor by far.
     let graph = odd_graph(10_000);
     let trial = Trial::new(&graph);
     let count = limit / (32 * 32 * graph.anchors * graph.fields() * 4) + 1;
     let images = Images { count, height: 256, width: 256, pixels: vec![0; count * 256 * 256 * 3] };
-    let predicted = |count| gpu::training_bytes(&gpu, SINGLE, &graph, count, 256, 256);
+    let predicted = |count| Kernels::by_rule(&gpu, SINGLE).unwrap().training_bytes(&graph, count, 256, 256);
     assert!(predicted(count).is_none() && predicted(1).is_some());
     let mut engine = trainer(&gpu, SINGLE, &trial);
     let error = engine.accumulate(&Batch { images, targets: Vec::new() }).unwrap_err();

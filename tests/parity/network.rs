@@ -104,14 +104,14 @@ fn the_loss_on_tensors_and_its_gradients_match() {
 #[test]
 fn one_training_pass_on_the_cpu_gives_pytorchs_gradients() {
     for reference in [Reference::tiny(), Reference::tiny_focal()] {
-        reference.check_gradients(&mut *engine(&reference), reference.single);
+        reference.check_gradients(&cpu::engine, reference.single);
     }
 }
 
 #[test]
 fn each_optimiser_and_the_ema_follow_pytorchs_on_the_cpu() {
     let reference = Reference::tiny();
-    reference.check_trajectories(&mut *engine(&reference));
+    reference.check_trajectories(&cpu::engine);
 }
 
 #[test]
@@ -142,12 +142,12 @@ fn yolov5n_gives_the_reference_matches_losses_and_gradients() {
     check_assignment(&reference);
     check_loss_in_plain_numbers(&reference);
     check_loss_on_tensors(&reference);
-    reference.check_gradients(&mut *engine(&reference), reference.single);
+    reference.check_gradients(&cpu::engine, reference.single);
 }
 
 #[test]
 #[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn ten_steps_follow_the_reference_on_the_cpu() {
     let reference = Reference::yolov5n();
-    reference.check_trajectories(&mut *engine(&reference));
+    reference.check_trajectories(&cpu::engine);
 }

@@ -140,9 +140,9 @@ impl Reference {
         assert!(error <= tolerance.decoded, "the decoded rows are off by {error}");
     }
 
-    /// One pass's losses, gradients and running statistics. `engine` is any engine of `self.graph`.
-    pub fn check_gradients(&self, engine: &mut dyn Engine, tolerance: Tolerance) {
-        engine.restore(&self.state(), &self.settings()).unwrap();
+    /// One pass's losses, gradients and running statistics. 
+    pub fn check_gradients(&self, start: Start, tolerance: Tolerance) {
+        let mut engine = start(&self.graph, &self.state(), &self.settings()).unwrap();
         engine.accumulate(&self.batch).unwrap();
         assert_losses(engine.take_losses(true).unwrap()[0], &self.step["loss"], tolerance.loss, "the first pass");
         let state = engine.state().unwrap();
@@ -168,13 +168,13 @@ impl Reference {
     }
 
     /// Each run's losses at every step, and how far the model and its EMA have moved in the end. All in f32.
-    pub fn check_trajectories(&self, engine: &mut dyn Engine) {
+    pub fn check_trajectories(&self, start: Start) {
         for run in &self.trajectories {
             let Recipe { optimizer: name, lr, momentum, weight_decay, clip_norm, ema_decay } =
                 Recipe::deserialize(&run["settings"]).unwrap();
             let optimizer: Optimizer = serde_json::from_value(name.split(' ').next().into()).unwrap();
             let [loss_limit, moved_limit] = ["loss", "moved"].map(|key| run["tolerance"][key].as_f64().unwrap());
-            engine.restore(&self.state(), &EngineSettings { optimizer, ..self.settings() }).unwrap();
+            let mut engine = start(&self.graph, &self.state(), &EngineSettings { optimizer, ..self.settings() }).unwrap();
             for &ema_decay in &ema_decay {
                 engine.accumulate(&self.batch).unwrap();
                 engine.update(&Update { lr, momentum, weight_decay, clip_norm, ema_decay }).unwrap();
@@ -263,3 +263,6 @@ pub fn assert_losses(found: Losses, expected: &Value, tolerance: f64, what: &str
         assert_near(found.into(), &expected[term], tolerance, &format!("the {term} loss of {what}"));
     }
 }
+
+/// Makes the engine under test.
+pub type Start<'a> = &'a dyn Fn(&Graph, &State, &EngineSettings) -> crate::error::Result<Box<dyn Engine>>;

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::report::{Check, Rate};
+use crate::compute::{Trial, Verdict, synthetic_batch};
 use crate::data::{Cache, DataConfig, Dataset, ImageSource, Loader, LoaderSettings, ScanOptions, Task};
 use crate::error::Result;
 use crate::model::{self, CpuBackend};
-use crate::train::verify::{Trial, Verdict, synthetic_batch};
 use crate::types::batch::Logits;
 use crate::types::graph::Graph;
 

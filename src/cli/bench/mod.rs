@@ -7,7 +7,7 @@ mod step;
 use std::path::PathBuf;
 
 use super::devices::DeviceFlags;
-use crate::device::Compute;
+use crate::compute::Compute;
 use crate::error::{Error, Result};
 use crate::model;
 use report::Report;
@@ -64,12 +64,13 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let graph = model::graph(&model::load_spec(&args.cfg)?, args.cfg.display())?;
+    let spec = model::load_spec(&args.cfg)?;
+    let graph = model::graph(&spec, args.cfg.display())?;
     let side = usize::from(args.imgsz).next_multiple_of(graph.size_multiple());
     let mut report = Report::new(args.cfg.display().to_string(), args.batch_size.into(), side);
     if args.tune || args.wants(Part::Step) || args.wants(Part::Layers) {
         match args.device.open()? {
-            Compute::Gpu(gpu) => step::measure(&args, &gpu, &graph, &mut report)?,
+            Compute::Gpu(card) => step::measure(&args, &card, &spec, &graph, &mut report)?,
             Compute::Cpu if args.tune => {
                 return Err(Error::input("--tune needs a GPU; choose one with --device, from `yolotrain devices`"));
             }

@@ -4,11 +4,11 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::compute::Verdict;
 use crate::gpu::{Cost, Layer, Search};
 use crate::kernels::check::Difference;
 use crate::kernels::tile::{Pass, Product};
 use crate::report::memory;
-use crate::train::verify::Verdict;
 
 #[derive(Default, Serialize)]
 pub struct Report {

@@ -2,38 +2,43 @@
 
 use super::report::{Check, LayerLine, Line, Report, StepLine, TunedLine};
 use super::{Args, Part};
-use crate::device::Gpu;
+use crate::compute::{Card, Job, Trial, Wish, synthetic_batch};
 use crate::error::Result;
-use crate::gpu::{self, Profiler};
+use crate::gpu::Profiler;
 use crate::report::Bar;
-use crate::train::verify::{Trial, synthetic_batch};
+use crate::types::engine::Optimizer;
 use crate::types::graph::Graph;
+use crate::types::spec::ModelSpec;
 
 /// About how long the pace of training is timed.
 const PACE_SECONDS: f64 = 1.0;
 
-pub fn measure(args: &Args, gpu: &Gpu, graph: &Graph, report: &mut Report) -> Result<()> {
-    let path = gpu::paths(gpu, !args.no_amp, !args.no_matrix)[0];
-    report.device = Some(gpu.description.to_string());
-    report.kernels = Some(path.to_string());
+pub fn measure(args: &Args, card: &Card, spec: &ModelSpec, graph: &Graph, report: &mut Report) -> Result<()> {
+    let job = Job::Training(Optimizer::Sgd);
+    let wish = Wish { model: spec.clone(), job, mixed: !args.no_amp, matrix: !args.no_matrix };
+    let (mut kernels, _) = card.kernels(&wish, None)?;
     let trial = Trial::new(graph);
     let batch = synthetic_batch(graph, report.batch_size, report.imgsz, report.imgsz);
-    let start = || Profiler::new(gpu, path, graph, &trial.state, &trial.settings, &batch);
+    let start = |kernels: &_| Profiler::new(kernels, graph, &trial.state, &trial.settings, &batch);
     if args.tune {
         let bar = Bar::new("tuning");
-        let (file, searches) = start()?.tune(&|done, total| bar.set(done, total))?;
+        let (file, searches) = start(&kernels)?.tune(&|done, total| bar.set(done, total))?;
         drop(bar);
         tracing::info!("Saved the tiles in {}; delete that file to go back to the built-in choices", file.display());
         report.tuning = searches.iter().map(TunedLine::of).collect();
+        kernels = card.kernels(&wish, None)?.0;
     }
+    report.device = Some(kernels.gpu().description.to_string());
+    report.kernels = Some(kernels.path().to_string());
     if !args.wants(Part::Step) && !args.wants(Part::Layers) {
         return Ok(());
     }
     let expected = trial.run(&mut *trial.cpu_engine()?)?;
-    let found = trial.run(&mut *gpu::trainer(gpu, path, graph, &trial.state, &trial.settings)?)?;
-    let whole = Check::from(&trial.compare(&expected, &found, path.mixed));
+    let found = trial.run(&mut *kernels.trainer(graph, &trial.state, &trial.settings)?)?;
+    let whole = Check::from(&trial.compare(&expected, &found, kernels.path().mixed));
 
-    let mut profiler = start()?;
+    let mut profiler = start(&kernels)?;
+    tracing::debug!("launches:\n{}", profiler.launches().join("\n"));
     if args.wants(Part::Step) {
         let cost = profiler.step()?;
         let pace = profiler.pace(&batch, ((PACE_SECONDS / cost.seconds) as usize).clamp(1, 100))?;

@@ -2,9 +2,9 @@
 
 use super::{Difference, Guarded, added, compare_floats, differentiate, gradient_of, image, nchw, noise, tensor};
 use crate::error::Result;
+use crate::gpu::runtime::Queue;
 use crate::kernels::conv::{Output, convolve, sum_rows};
 use crate::kernels::cpu::{Window, twin};
-use crate::kernels::queue::Queue;
 use crate::kernels::tile::{Filter, Pass, Product, Tile};
 use crate::kernels::update::{copy_weights, patches};
 use crate::kernels::view::{At, Grid};
@@ -48,20 +48,20 @@ impl ConvCase {
         if pass == Pass::WeightGradient {
             let (scratch, total) =
                 (queue.allocate(4 * scratch_floats(product, tile))?, At { buffer: &master, offset: 0 });
-            queue.launch(|gpu| weight_gradient(gpu, product, tile, x.view(), y.view(), &scratch, total));
+            queue.launch(|gpu| weight_gradient(gpu, product, tile, x.view(), y.view(), &scratch, total))?;
             return compare_floats(queue, &master, &added(&self.weights, &self.weight_gradient));
         }
         let (patches, bytes) = (patches(filter, 0), filter.weights() * queue.format.bytes());
         let (table, forward, mirrored) = (queue.upload(&patches)?, queue.allocate(bytes)?, queue.allocate(bytes)?);
-        queue.launch(|gpu| copy_weights(gpu, &table, patches.len(), &master, &forward, &mirrored));
+        queue.launch(|gpu| copy_weights(gpu, &table, patches.len(), &master, &forward, &mirrored))?;
         if pass == Pass::DataGradient {
             let weights = At { buffer: &mirrored, offset: 0 };
-            queue.launch(|gpu| convolve(gpu, product, tile, y.view(), weights, x.view(), Output::Add));
+            queue.launch(|gpu| convolve(gpu, product, tile, y.view(), weights, x.view(), Output::Add))?;
             return x.compare(&added(&self.input, &self.input_gradient));
         }
         let floats = 2 * sum_rows(product, tile) * filter.outputs;
         let (sums, weights) = (queue.allocate(4 * floats)?, At { buffer: &forward, offset: 0 });
-        queue.launch(|gpu| convolve(gpu, product, tile, x.view(), weights, y.view(), Output::StoreAndSum(&sums)));
+        queue.launch(|gpu| convolve(gpu, product, tile, x.view(), weights, y.view(), Output::StoreAndSum(&sums)))?;
         let [expected, found] = [self.totals(), column_sums(&queue.read(&sums, floats)?, 2 * filter.outputs)];
         Ok(y.compare(&self.output)?.worse(Difference::between(&expected, &found, queue.format)))
     }

@@ -9,9 +9,9 @@ use super::{
     Difference, Guarded, added, compare_floats, differentiate, gradient_of, image, nchw, noise, tensor, values,
 };
 use crate::error::Result;
+use crate::gpu::runtime::Queue;
 use crate::kernels::cpu::twin;
 use crate::kernels::norm::{self, Affine, COEFFICIENTS, Destinations, Totals};
-use crate::kernels::queue::Queue;
 use crate::kernels::spatial::{Source, resample};
 use crate::kernels::view::{At, Grid};
 use crate::types::graph::BN_MOMENTUM;
@@ -41,7 +41,7 @@ pub fn normalisation(queue: &Queue, grid: Grid, channels: usize) -> Result<[Diff
     queue.launch(|gpu| {
         norm::statistics(gpu, totals, &parameters, affine, coefficients);
         norm::activate(gpu, pixels, z.view(), coefficients, Some(shortcut.view()), y.view());
-    });
+    })?;
     let forward = y.compare(&added(&output, &residual))?.worse(compare_floats(queue, &parameters, &moved)?);
 
     let to = Destinations {
@@ -55,7 +55,7 @@ pub fn normalisation(queue: &Queue, grid: Grid, channels: usize) -> Result<[Diff
         norm::gradient_sums(gpu, pixels, dy.view(), Some((z.view(), coefficients)), &sums);
         norm::gradient_means(gpu, Totals { rows: norm::gradient_sum_rows(pixels, channels), ..totals }, to);
         norm::input_gradient(gpu, pixels, dy.view(), z.view(), coefficients);
-    });
+    })?;
     let expected = added(&start, &[gradient_of(&gamma, &gradients), gradient_of(&beta, &gradients)].concat());
     Ok([forward, z.compare(&gradient_of(&x, &gradients))?.worse(compare_floats(queue, &parameters, &expected)?)])
 }
@@ -74,7 +74,7 @@ pub fn resampling(queue: &Queue, grid: Grid, channels: usize, window: usize) -> 
         queue.launch(|gpu| {
             resample(gpu, forward, to, x.view(), y.view(), Some(&choices), false);
             resample(gpu, backward, grid, dy.view(), x.view(), Some(&choices), true);
-        });
+        })?;
         Ok(y.compare(&output)?.worse(x.compare(&added(&input, &gradient_of(&leaf, &gradients)))?))
     };
     let upsample = |x: Tensor<4>| {

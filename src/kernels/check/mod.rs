@@ -9,17 +9,17 @@ mod layers;
 mod tests;
 
 use burn::tensor::{Device, Tensor, TensorData};
-use cubecl::server::Handle;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 pub use conv::ConvCase;
 pub use layers::{normalisation, resampling};
 
-use super::format::Format;
-use super::queue::Queue;
 use super::view::{Grid, View};
 use crate::error::Result;
+use crate::gpu::runtime::Buffer;
+use crate::gpu::runtime::Format;
+use crate::gpu::runtime::Queue;
 
 /// The largest difference from the twin, over the twin's largest value.
 #[derive(Clone, Copy, Debug)]
@@ -90,7 +90,7 @@ fn added(first: &[f32], second: &[f32]) -> Vec<f32> {
 /// A matrix on the device, with guard columns on both sides.
 struct Guarded<'a> {
     queue: &'a Queue,
-    buffer: Handle,
+    buffer: Buffer,
     rows: usize,
     columns: usize,
 }
@@ -123,6 +123,6 @@ impl<'a> Guarded<'a> {
 }
 
 /// Compares f32 results.
-fn compare_floats(queue: &Queue, buffer: &Handle, expected: &[f32]) -> Result<Difference> {
+fn compare_floats(queue: &Queue, buffer: &Buffer, expected: &[f32]) -> Result<Difference> {
     Ok(Difference::between(expected, &queue.read(buffer, expected.len())?, Format::Single))
 }

@@ -1,12 +1,12 @@
 //! Every kernel on odd sizes, in every format that the test adapter offers.
 
 use super::*;
-use crate::kernels::spatial::clear;
-use crate::kernels::tile::{Filter, Pass, Product, Tile};
+use crate::kernels::tile::{Class, Filter, Pass, Product, Tile};
 
 fn queues() -> Vec<Queue> {
-    let gpu = crate::device::test_gpu();
-    Format::offered(&gpu.client).into_iter().map(|format| Queue::new(&gpu.client, &gpu.wgpu, format)).collect()
+    let gpu = crate::gpu::test_gpu();
+    // So little arithmetic that the larger products are split into several launches.
+    Format::offered(&gpu.profile).into_iter().map(|format| Queue::new(&gpu, format, 1 << 22)).collect()
 }
 
 fn filter([inputs, outputs, kernel, stride, pad]: [usize; 5]) -> Filter {
@@ -30,7 +30,7 @@ fn convolutions_equal_their_twin_on_odd_filters_and_sizes() {
         let case = ConvCase::new(filter, grid);
         for (queue, pass) in queues.iter().flat_map(|queue| Pass::ALL.map(|pass| (queue, pass))) {
             let product = Product { pass, filter, grid };
-            let tile = Tile::by_rule(queue.format, pass, filter, queue.shared_memory());
+            let tile = Class::of(pass, filter).tiles(queue.format, &queue.gpu.profile)[0];
             assert_passes(case.difference(queue, pass, tile).unwrap(), queue, product);
         }
     }
@@ -40,10 +40,9 @@ fn convolutions_equal_their_twin_on_odd_filters_and_sizes() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_tile_that_a_search_may_pick_equals_the_twin() {
     let case = ConvCase::new(filter([24, 136, 3, 2, 1]), ConvCase::ODD);
-    // The plain family's tiles are the same in both precisions.
-    for queue in queues().iter().filter(|queue| queue.format != Format::Half) {
+    for queue in &queues() {
         for pass in Pass::ALL {
-            for tile in Tile::candidates(queue.format, pass, queue.shared_memory()) {
+            for tile in Tile::candidates(queue.format, pass, &queue.gpu.profile) {
                 assert_passes(case.difference(queue, pass, tile).unwrap(), queue, (pass, tile));
             }
         }
@@ -90,24 +89,32 @@ fn a_broken_guard_fails_the_comparison() {
     for queue in queues() {
         let matrix = Guarded::new(&queue, &right, 8).unwrap();
         assert!(matrix.compare(&right).unwrap().passed());
-        queue.write(&matrix.buffer, &[0u32]);
+        queue.write(&matrix.buffer, &[0u32]).unwrap();
         assert!(!matrix.compare(&right).unwrap().passed());
     }
 }
 
 #[test]
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
-fn a_repeated_launch_keeps_its_numbers_while_a_long_recording_exists() {
-    let queue = queues().pop().unwrap();
-    let [target, other] = [(); 2].map(|()| queue.upload(&[1.0f32; 4096]).unwrap());
-    let _recording = queue.record(|gpu| (1..=600).for_each(|vectors| clear(gpu, &other, 16 * vectors))).unwrap();
-    for round in 0..4 {
-        queue.launch(|gpu| clear(gpu, &target, 4 * 4096));
-        queue.write(&target, &[1.0f32; 4096]);
-        queue.launch(|gpu| {
-            clear(gpu, &target, 4 * 4096);
-            (601..620).for_each(|vectors| clear(gpu, &other, 16 * (vectors + 20 * round)));
-        });
-        assert!(queue.read::<f32>(&target, 4096).unwrap().iter().all(|&value| value == 0.0));
+fn a_saturated_value_becomes_infinite_wherever_a_gradient_or_an_activation_passes() {
+    use crate::kernels::norm::{self, COEFFICIENTS};
+    for queue in queues().iter().filter(|queue| queue.format != Format::Single) {
+        // A scale of 4, and otherwise coefficients that change nothing.
+        let coefficients = queue.upload(&[[4.0f32, 0.0, 0.0, 1.0, 0.0, 0.0].map(|it| [it; 4]); 2]).unwrap();
+        assert_eq!(coefficients.size(), 4 * 8 * COEFFICIENTS);
+        let coefficients = crate::kernels::view::At { buffer: &coefficients, offset: 0 };
+        let infinite = |values: Vec<f32>| Vec::from_iter((0..values.len()).filter(|&at| !values[at].is_finite()));
+        let row = |odd: f32| queue.upload_activations(&[1.0, 1.0, odd, 1.0, 1.0, 1.0, 1.0, 1.0]).unwrap();
+        let [saturated, large, z, y] = [-65504.0, 30000.0, 1.0, 1.0].map(row);
+        let totals = queue.allocate(4 * 16).unwrap();
+        let [saturated_view, large_view, z_view, y_view] = [&saturated, &large, &z, &y].map(|it| View::dense(it, 8));
+        queue.launch(|gpu| norm::gradient_sums(gpu, 1, saturated_view, Some((z_view, coefficients)), &totals)).unwrap();
+        assert_eq!(infinite(queue.read(&totals, 16).unwrap()), [2]);
+        queue.launch(|gpu| norm::gradient_sums(gpu, 1, large_view, None, &totals)).unwrap();
+        assert_eq!(infinite(queue.read(&totals, 16).unwrap()), [0; 0]);
+        queue.launch(|gpu| norm::input_gradient(gpu, 1, large_view, z_view, coefficients)).unwrap();
+        assert_eq!(infinite(queue.read_activations(&z, 8).unwrap()), [2]);
+        queue.launch(|gpu| norm::activate(gpu, 1, saturated_view, coefficients, None, y_view)).unwrap();
+        assert_eq!(infinite(queue.read_activations(&y, 8).unwrap()), [2]);
     }
 }

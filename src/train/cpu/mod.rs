@@ -94,11 +94,6 @@ impl Engine for CpuEngine {
         Ok(self.state.clone())
     }
 
-    fn restore(&mut self, state: &State, settings: &EngineSettings) -> Result<()> {
-        *self = Self::new(&self.graph, state, settings)?;
-        Ok(())
-    }
-
     fn memory(&self) -> Option<u64> {
         None
     }

@@ -32,6 +32,22 @@ fn out_of_memory_halves_the_batch_and_keeps_the_updates() {
 }
 
 #[test]
+fn a_batch_over_the_memory_budget_is_cut_up_before_any_allocation_fails() {
+    let spy = Spy::idle();
+    spy.lock().room = Some(3 * 64 * 64);
+    Lab::new().train("run", "", &spy).unwrap();
+    assert_eq!(Vec::from_iter(spy.seen().batches.iter().take(5).map(|batch| batch.images.count)), [2; 5]);
+    assert_eq!(spy.seen().engines.len(), 1);
+}
+
+#[test]
+fn a_lost_device_is_noted_for_the_next_start() {
+    let spy = once_at(2, || Fault::Fails(ErrorKind::DeviceLost));
+    assert_eq!(Lab::new().train("run", "", &spy).unwrap_err().kind(), ErrorKind::DeviceLost);
+    assert!(spy.seen().lost_device);
+}
+
+#[test]
 fn no_room_for_one_image_is_a_plain_error() {
     let spy = Spy::on_batch(|_| Some(Fault::Fails(ErrorKind::OutOfMemory)));
     let error = Lab::new().train("run", "", &spy).unwrap_err();
@@ -54,6 +70,7 @@ fn the_automatic_batch_is_the_largest_that_fits() {
     let (lab, spy) = (Lab::new(), Spy::idle());
     let run = setup::new_run(context(&spy), lab.settings("run", "batch_size: -1")).unwrap().run;
     assert_eq!(run.settings.batch_size, 10);
+    spy.lock().room = Some(7 * 64 * 64);
     let backend = spy.watch(run.backend);
     let largest = |yaml, images| setup::largest_batch(&*backend, &run.network.graph, &lab.settings("", yaml), images);
     assert_eq!(

@@ -25,6 +25,9 @@ pub struct Seen {
     pub rows: Vec<EpochRow>,
     pub in_f32: bool,
     pub validating_on_cpu: bool,
+    pub lost_device: bool,
+    /// The pixels that fit the device at once, if there is a limit.
+    pub room: Option<usize>,
 }
 
 pub enum Fault {
@@ -137,13 +140,21 @@ impl Backend for Watched {
         !self.spy.lock().in_f32
     }
 
-    fn drop_to_f32(&self, _: &Graph) -> Result<()> {
+    fn drop_to_f32(&self) -> Result<()> {
         self.spy.note(|seen| seen.in_f32 = true);
         Ok(())
     }
 
-    fn fits(&self, _: &Graph, batch: usize, size: Size) -> bool {
-        batch * size.area() <= 7 * 64 * 64
+    fn room_for(&self, _: &Graph, images: usize, size: Size) -> usize {
+        images.min(self.spy.lock().room.unwrap_or(usize::MAX) / size.area()).max(1)
+    }
+
+    fn note_lost_device(&self) {
+        self.spy.note(|seen| seen.lost_device = true);
+    }
+
+    fn largest_useful_batch(&self) -> usize {
+        1024
     }
 
     fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {
@@ -212,10 +223,6 @@ impl Engine for WatchedEngine {
             state.model.get_mut("model.0.conv.weight").unwrap().values[0] = f32::INFINITY;
         }
         Ok(state)
-    }
-
-    fn restore(&mut self, state: &State, settings: &EngineSettings) -> Result<()> {
-        self.engine.restore(state, settings)
     }
 
     fn memory(&self) -> Option<u64> {

@@ -1,5 +1,9 @@
 //! One small training step that any engine can take, and the comparison of two engines' results, layer by layer.
 
+mod checks;
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 
 use rand::rngs::ChaCha8Rng;
@@ -117,9 +121,7 @@ impl<'a> Trial<'a> {
     }
 
     pub fn compare(&self, expected: &Outcome, found: &Outcome, mixed: bool) -> Verdict {
-        let verdicts = self.differences(expected, found, mixed).into_iter();
-        let worst = verdicts.max_by(|a, b| (a.error / a.tolerance).total_cmp(&(b.error / b.tolerance)));
-        worst.expect("the losses are always compared")
+        self.differences(expected, found, mixed).into_iter().reduce(Verdict::worse).expect("the losses are compared")
     }
 
     fn differences(&self, expected: &Outcome, found: &Outcome, mixed: bool) -> Vec<Verdict> {
@@ -228,6 +230,11 @@ impl Verdict {
 
     pub fn passed(&self) -> bool {
         self.error <= self.tolerance
+    }
+
+    /// The one that is nearer to failing.
+    fn worse(self, other: Self) -> Self {
+        if self.error / self.tolerance >= other.error / other.tolerance { self } else { other }
     }
 }
 

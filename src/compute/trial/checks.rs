@@ -1,0 +1,110 @@
+//! All that the check before training asks of a GPU's kernels: a step, its replay, an overflow, the optimiser and
+//! inference.
+
+use super::{Outcome, SINGLE, Trial, UPDATE, Verdict, relative_error, root_mean_square};
+use crate::error::Result;
+use crate::gpu::Kernels;
+use crate::model::{self, CpuBackend};
+use crate::types::batch::Batch;
+use crate::types::engine::{Engine, EngineSettings, Forward, Optimizer, State};
+
+/// Makes the engine under test.
+pub type Start<'a> = &'a dyn Fn(&State, &EngineSettings) -> Result<Box<dyn Engine>>;
+
+impl Trial<'_> {
+    /// What the CPU makes of the trial.
+    pub fn expected(&self) -> Result<Outcome> {
+        self.run(&mut *self.cpu_engine()?)
+    }
+
+    /// The worst of all comparisons.
+    pub fn check_training(&self, kernels: &Kernels, optimizers: &[Optimizer]) -> Result<Verdict> {
+        let start = |state: &State, settings: &EngineSettings| kernels.trainer(self.graph, state, settings);
+        let (training, expected) = self.check_engine(&start, kernels.path().mixed, optimizers)?;
+        Ok(training.worse(self.check_inference(kernels, &expected)?))
+    }
+
+    pub fn check_engine(&self, start: Start, mixed: bool, optimizers: &[Optimizer]) -> Result<(Verdict, Outcome)> {
+        // The CPU takes its step while the kernels compile.
+        let (expected, found) = std::thread::scope(|scope| {
+            let expected = scope.spawn(|| self.expected());
+            let found = start(&self.state, &self.settings).and_then(|mut engine| self.run(&mut *engine));
+            (expected.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), found)
+        });
+        let (expected, found) = (expected?, found?);
+        let mut verdict = self.compare(&expected, &found, mixed).worse(self.check_replay(start, &found)?);
+        if mixed {
+            verdict = verdict.worse(self.check_overflow(start)?);
+        }
+        for &optimizer in optimizers {
+            verdict = verdict.worse(self.check_optimizer(start, &expected, optimizer)?);
+        }
+        Ok((verdict, expected))
+    }
+
+    pub fn check_inference(&self, kernels: &Kernels, expected: &Outcome) -> Result<Verdict> {
+        let weights = self.inference_weights(expected);
+        let logits = |model: Box<dyn Forward>| -> Result<Vec<f32>> {
+            Ok(model.forward(&self.batch.images)?.into_iter().flatten().flat_map(|level| level.values).collect())
+        };
+        let expected = logits(model::cpu_forward(CpuBackend::Flex, self.graph, &weights)?)?;
+        let found = logits(kernels.inference(self.graph, &weights)?)?;
+        Ok(Verdict::forward("the outputs of inference", &expected, &found, kernels.path().mixed))
+    }
+
+    /// After another batch of the same shape, the trial's must give what it gave `first`.
+    fn check_replay(&self, start: Start, first: &Outcome) -> Result<Verdict> {
+        let mut other = Batch { images: self.batch.images.clone(), targets: self.batch.targets[..1].to_vec() };
+        other.images.pixels.reverse();
+        let mut engine = start(&self.state, &self.settings)?;
+        engine.accumulate(&other)?;
+        engine.clear_gradients()?;
+        engine.accumulate(&self.batch)?;
+        let again = engine.state()?.gradients;
+        let [first, again] =
+            [&first.gradients, &again].map(|it| Vec::from_iter(it.values().flat_map(|it| &it.values).copied()));
+        let error = relative_error(&first, &again, None, 0.0);
+        Ok(Verdict { what: "the gradients of a replayed step".into(), error, tolerance: 1e-5 })
+    }
+
+    /// Gradients far beyond f16's range must skip the update and halve the loss scale, however the GPU rounds them.
+    fn check_overflow(&self, start: Start) -> Result<Verdict> {
+        let mut settings = self.settings.clone();
+        settings.loss.obj_gain *= 1e8;
+        let mut engine = start(&self.state, &settings)?;
+        engine.accumulate(&self.batch)?;
+        engine.update(&UPDATE)?;
+        let state = engine.state()?;
+        let noticed = state.steps == self.state.steps && state.loss_scale == self.state.loss_scale / 2.0;
+        let what = "an overflowing update, which was not skipped".into();
+        Ok(Verdict { what, error: if noticed { 0.0 } else { f64::INFINITY }, tolerance: 1.0 })
+    }
+
+    /// One update in mid-run, from the CPU's gradients. Adam would magnify the rounding of the GPU's own.
+    fn check_optimizer(&self, start: Start, expected: &Outcome, optimizer: Optimizer) -> Result<Verdict> {
+        let changed = |change: fn(f32) -> f32| {
+            let mut tensors = expected.gradients.clone();
+            tensors.values_mut().flat_map(|it| &mut it.values).for_each(|value| *value = change(*value));
+            tensors
+        };
+        let (first_moment, second_moment) = (changed(|it| 0.5 * it), changed(|it| 0.01 * it * it + 1e-6));
+        let state = State {
+            gradients: expected.gradients.clone(),
+            first_moment,
+            second_moment,
+            steps: 7,
+            ..self.state.clone()
+        };
+        let settings = EngineSettings { optimizer, ..self.settings.clone() };
+        let updated = |mut engine: Box<dyn Engine>| engine.update(&UPDATE).and_then(|()| engine.state());
+        let right = updated(crate::train::cpu::engine(self.graph, &state, &settings)?)?;
+        let found = updated(start(&state, &settings)?)?;
+        let verdict = |name: &String| {
+            let [before, right] = [&state, &right].map(|state| &state.model[name].values[..]);
+            let found = found.model.get(name).map_or(&[][..], |tensor| &tensor.values);
+            let error = relative_error(right, found, Some(before), 1e-4 * root_mean_square(before.iter()));
+            Verdict { what: format!("{optimizer:?}'s update of {name}"), error, tolerance: SINGLE.backward }
+        };
+        Ok(expected.gradients.keys().map(verdict).reduce(Verdict::worse).expect("a model has parameters"))
+    }
+}
