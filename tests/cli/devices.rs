@@ -98,7 +98,8 @@ fn two_doctors_at_once_pass_and_report_and_a_later_start_compiles_nothing() {
         Vec::from_iter(files.map(|file| (file.metadata().unwrap().modified().unwrap(), file.into_path())))
     };
     let (before, index) = (kernels(), adapter["index"].to_string());
-    let said = scratch.run(&["bench", "--cfg", "tiny", "--device", &index, "--imgsz", "64", "--batch", "1", "--only", "step"]);
+    let said =
+        scratch.run(&["bench", "--cfg", "tiny", "--device", &index, "--imgsz", "64", "--batch", "1", "--only", "step"]);
     assert!(!said.succeeded().stderr.contains("Checking"));
     assert!(before.len() > 10 && kernels() == before);
 }
@@ -141,7 +142,15 @@ fn after_a_crash_in_the_check_the_run_trains_on_the_next_rung_and_stays_there() 
 
     let said = Outcome::of(&mut short_run(&scratch, &["--no-amp"])).succeeded().stderr;
     assert!(said.contains("the driver crashed") && said.contains("WGSL)") && !said.contains("Checking"), "{said}");
-    let said = scratch.run(&["val", "--weights", "runs/train/exp/weights/best.mpk", "--data", "set/data.yaml", "--device", "0"]);
+    let said = scratch.run(&[
+        "val",
+        "--weights",
+        "runs/train/exp/weights/best.mpk",
+        "--data",
+        "set/data.yaml",
+        "--device",
+        "0",
+    ]);
     assert!(said.succeeded().stderr.contains("WGSL)"));
     // The run keeps its kernels, though SPIR-V would now pass.
     scratch.run(&["devices", "--forget"]).succeeded();

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::{Arc, Barrier, Mutex};
 
 use super::reference::largest_error;
-use crate::gpu::{Gpu, Kernels, test_gpu};
-use crate::error::{ErrorKind, Result};
 use crate::compute::{Trial, synthetic_batch};
+use crate::error::{ErrorKind, Result};
+use crate::gpu::{Gpu, Kernels, test_gpu};
 use crate::types::batch::{Batch, Images, Target};
 use crate::types::engine::{Collective, Engine, EngineSettings, Optimizer, State, Update};
 use crate::types::graph::Graph;
@@ -202,7 +202,8 @@ fn an_overflow_skips_the_step_and_halves_the_scale_and_clean_steps_double_it() {
     let graph = odd_graph(3);
     let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
     let step = |path, loss_scale: f32, gain: f32| {
-        let (state, mut settings) = (State { loss_scale, clean_steps: 1999, ..trial.state.clone() }, trial.settings.clone());
+        let (state, mut settings) =
+            (State { loss_scale, clean_steps: 1999, ..trial.state.clone() }, trial.settings.clone());
         for own in [&mut settings.loss.box_gain, &mut settings.loss.obj_gain, &mut settings.loss.cls_gain] {
             *own *= gain;
         }

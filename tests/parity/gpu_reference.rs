@@ -17,7 +17,7 @@ fn paths(with_mixed: bool) -> impl Iterator<Item = Kernels> {
 fn every_path_gives_pytorchs_outputs_losses_and_gradients() {
     let (tiny, focal) = (Reference::tiny(), Reference::tiny_focal());
     for kernels in paths(true) {
- let (mixed, forward) = (kernels.path().mixed, kernels.inference(&tiny.graph, &tiny.weights).unwrap());
+        let (mixed, forward) = (kernels.path().mixed, kernels.inference(&tiny.graph, &tiny.weights).unwrap());
         let tolerance = if mixed { tiny.mixed } else { tiny.single };
         tiny.check_forward(&*forward, tolerance);
         tiny.check_gradients(&|graph, state, settings| kernels.trainer(graph, state, settings), tolerance);
@@ -38,10 +38,11 @@ fn each_optimiser_and_the_ema_follow_pytorchs() {
 fn inference_and_gradients_match_the_reference() {
     let reference = Reference::yolov5n();
     for kernels in paths(true) {
- let (mixed, forward) = (kernels.path().mixed, kernels.inference(&reference.graph, &reference.weights).unwrap());
+        let (mixed, forward) = (kernels.path().mixed, kernels.inference(&reference.graph, &reference.weights).unwrap());
         reference.check_forward(&*forward, if mixed { reference.mixed } else { reference.single });
         if !mixed {
-            reference.check_gradients(&|graph, state, settings| kernels.trainer(graph, state, settings), reference.single);
+            reference
+                .check_gradients(&|graph, state, settings| kernels.trainer(graph, state, settings), reference.single);
         }
     }
 }

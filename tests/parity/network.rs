@@ -10,14 +10,9 @@ use crate::model::{self, CpuBackend, Summary};
 use crate::support;
 use crate::train::cpu;
 use crate::types::batch::Logits;
-use crate::types::engine::Engine;
 
 fn criterion(reference: &Reference) -> Criterion {
     Criterion::new(&reference.settings().loss, &reference.graph, &reference.weights)
-}
-
-fn engine(reference: &Reference) -> Box<dyn Engine> {
-    cpu::engine(&reference.graph, &reference.state(), &reference.settings()).unwrap()
 }
 
 fn check_forward(reference: &Reference) {

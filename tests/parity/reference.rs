@@ -140,7 +140,7 @@ impl Reference {
         assert!(error <= tolerance.decoded, "the decoded rows are off by {error}");
     }
 
-    /// One pass's losses, gradients and running statistics. 
+    /// One pass's losses, gradients and running statistics.
     pub fn check_gradients(&self, start: Start, tolerance: Tolerance) {
         let mut engine = start(&self.graph, &self.state(), &self.settings()).unwrap();
         engine.accumulate(&self.batch).unwrap();
@@ -174,7 +174,8 @@ impl Reference {
                 Recipe::deserialize(&run["settings"]).unwrap();
             let optimizer: Optimizer = serde_json::from_value(name.split(' ').next().into()).unwrap();
             let [loss_limit, moved_limit] = ["loss", "moved"].map(|key| run["tolerance"][key].as_f64().unwrap());
-            let mut engine = start(&self.graph, &self.state(), &EngineSettings { optimizer, ..self.settings() }).unwrap();
+            let mut engine =
+                start(&self.graph, &self.state(), &EngineSettings { optimizer, ..self.settings() }).unwrap();
             for &ema_decay in &ema_decay {
                 engine.accumulate(&self.batch).unwrap();
                 engine.update(&Update { lr, momentum, weight_decay, clip_norm, ema_decay }).unwrap();
