@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::download::{NetworkArgs, ensure_dataset};
 use crate::data::{DataConfig, Dataset, Problem, ScanOptions, Task};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::{Bar, printable};
 
 #[derive(clap::Args)]
@@ -68,9 +68,16 @@ pub fn run(args: Args) -> Result<()> {
     } else {
         summary.lines().iter().flat_map(|text| text.split('\n')).map(printable).collect()
     };
-    // A closed pipe does not change the verdict.
-    let _ = lines.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}"));
-    dataset.verdict()
+    let mut out = std::io::stdout().lock();
+    let written = lines.iter().try_for_each(|line| writeln!(out, "{line}")).and_then(|()| out.flush());
+    dataset.verdict()?;
+    match written {
+        // Whoever closed the pipe has read enough of the table.
+        Err(cause) if args.json || cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::failed(format!("cannot write to standard output: {cause}; check where it leads")))
+        }
+        Ok(()) | Err(_) => Ok(()),
+    }
 }
 
 impl Summary<'_> {

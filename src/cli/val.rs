@@ -84,10 +84,11 @@ pub fn run(args: Args) -> Result<()> {
     let dataset = args.dataset(task)?;
     args.check_classes(&loaded, &dataset.names)?;
     let split = dataset.split(task);
-    let (classes, images) = (dataset.names.len(), split.samples.len());
+    let classes = dataset.names.len();
     let about = About {
         device: loaded.device,
-        dataset: format!("{}: {classes} classes, {images} {} images", args.data.display(), task.key()),
+        dataset: format!("{}: {classes} classes; {}: {}", args.data.display(), task.key(), split.summary()),
+        warnings: dataset.warnings(),
         model: loaded.description,
         command: std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect(),
         names: dataset.names.clone(),

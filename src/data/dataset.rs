@@ -36,8 +36,8 @@ impl Dataset {
     /// Scans these splits and logs what is wrong with them. Fails if a run could not start.
     pub fn load(config: &DataConfig, tasks: &[Task], options: &ScanOptions, progress: Progress) -> Result<Self> {
         let dataset = scan::scan(config, tasks, options, None, progress);
-        for problem in dataset.problems.iter().filter(|problem| !problem.fatal) {
-            tracing::warn!("{problem}");
+        for warning in dataset.warnings() {
+            tracing::warn!("{warning}");
         }
         dataset.verdict().map(|()| dataset)
     }
@@ -47,6 +47,11 @@ impl Dataset {
     pub fn audit(config: &DataConfig, options: &ScanOptions, imgsz: usize, progress: Progress) -> Self {
         let tasks = [Task::Train, Task::Val, Task::Test];
         scan::scan(config, &tasks[..2 + usize::from(config.has(Task::Test))], options, Some(imgsz), progress)
+    }
+
+    /// The problems that do not stop a run.
+    pub fn warnings(&self) -> Vec<String> {
+        self.problems.iter().filter(|problem| !problem.fatal).map(Problem::to_string).collect()
     }
 
     /// An error with every problem that stops a run, if there is one.
@@ -134,6 +139,15 @@ impl Split {
         self.samples.iter().filter(|sample| sample.labels.is_empty()).count()
     }
 
+    /// `205 images, 2804 boxes, 1 background`.
+    pub fn summary(&self) -> String {
+        let counted =
+            |count: usize, noun: &str, plural: &str| format!("{count} {noun}{}", if count == 1 { "" } else { plural });
+        let counts =
+            [(self.samples.len(), "image", "s"), (self.boxes(), "box", "es"), (self.backgrounds(), "background", "s")];
+        counts.map(|(count, noun, plural)| counted(count, noun, plural)).join(", ")
+    }
+
     /// The boxes of each of `nc` classes.
     pub fn class_counts(&self, nc: usize) -> Vec<usize> {
         let mut counts = vec![0; nc];
@@ -163,17 +177,19 @@ impl Split {
         let Some(path) = &self.annotations else { return Ok(None) };
         let images: HashMap<_, _> =
             (0..self.samples.len()).map(|index| (self.image_id(index).to_string(), index)).collect();
+        let file = coco::File::read(path)?;
         let to_box = |annotation: &coco::Annotation| {
-            let bbox = annotation.bbox()?;
+            let image = *images.get(&annotation.image_id.to_string())?;
+            let (bbox, area) = file.in_pixels(annotation, self.samples[image].size)?;
             Some(CocoBox {
                 id: annotation.id(),
-                image: *images.get(&annotation.image_id.to_string())?,
+                image,
                 category_id: if self.single_cls { self.category_id(0) } else { annotation.category_id },
                 bbox,
-                area: annotation.area().unwrap_or(bbox[2] * bbox[3]),
+                area,
                 crowd: annotation.is_crowd(),
             })
         };
-        Ok(Some(coco::File::read(path)?.annotations.iter().filter_map(to_box).collect()))
+        Ok(Some(file.annotations.iter().filter_map(to_box).collect()))
     }
 }

@@ -9,7 +9,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, contextualize_config};
 
 use super::DataConfig;
-use super::labels::{Rows, coco, voc, yolo};
+use super::labels::{Rows, coco, csv, labelme, voc, yolo};
 use crate::geometry::Size;
 use crate::types::text::{decode_text, parse_yaml};
 
@@ -20,6 +20,9 @@ const JSON: &str = r#"{"images":[{"id":1,"file_name":"a\\b.jpg","width":200,"hei
 "annotations":[{"id":0,"image_id":1,"category_id":3,"bbox":[1,2.5,30,"40"],"iscrowd":0,"segmentation":[[1,2]]}]}"#;
 const XML: &str = "<?xml version='1.0'?><annotation><size><width>200</width><height>100</height></size><object>
 <name>a&amp;<![CDATA[b]]></name><bndbox><xmin>1</xmin><ymin>2</ymin><xmax>30</xmax><ymax>40</ymax></bndbox></object></annotation>";
+const LABELME: &str = r#"{"imageWidth":200,"imageHeight":100,"score":NaN,"shapes":[{"label":"a","points":[[1,2],[30,4.5],[9,40]],
+"group_id":1},{"label":"b","shape_type":"circle","points":[[50,50],[60,50]]}]}"#;
+const CSV: &str = "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,200,100,\"c,t\",1,2,30,40.5\nb.jpg,,,,,,,\n";
 
 /// What tends to upset a reader.
 #[rustfmt::skip]
@@ -42,7 +45,7 @@ fn mutated(original: &'static str) -> impl Strategy<Value = String> {
             let start = at.index(bytes.len() + 1);
             bytes.splice(start..(start + removed).min(bytes.len()), piece);
         }
-        decode_text(bytes).0
+        decode_text(bytes, None).0
     })
 }
 
@@ -58,7 +61,12 @@ fn is_sound(found: &Rows) -> bool {
 fn coco_rows(text: &str) -> crate::Result<Vec<Rows>> {
     let file = coco::File::parse(text, Path::new("a.json"))?;
     let annotations: Vec<_> = file.annotations.iter().collect();
-    Ok(file.images.iter().map(|image| image.rows(&annotations, SIZE, |_| Some(0))).collect())
+    Ok(file.images.iter().map(|image| file.rows(image, &annotations, SIZE, |_| Some(0))).collect())
+}
+
+fn csv_rows(text: &str) -> crate::Result<Vec<Rows>> {
+    let file = csv::File::parse(text, Path::new("a.csv"))?;
+    Ok((0..file.images.len()).map(|image| file.rows(image, SIZE)).collect())
 }
 
 fn description(text: &str) -> crate::Result<DataConfig> {
@@ -68,9 +76,11 @@ fn description(text: &str) -> crate::Result<DataConfig> {
 #[test]
 fn the_originals_are_read() {
     assert_eq!(
-        [yolo::parse(YOLO), voc::parse(XML, SIZE), coco_rows(JSON).unwrap().remove(0)].map(|found| found.rows.len()),
+        [yolo::parse(YOLO, None), voc::parse(XML, SIZE), coco_rows(JSON).unwrap().remove(0)]
+            .map(|found| found.rows.len()),
         [3, 1, 1]
     );
+    assert_eq!([labelme::parse(LABELME, SIZE), csv_rows(CSV).unwrap().remove(0)].map(|found| found.rows.len()), [2, 1]);
     assert_eq!(description(YAML).unwrap().names.unwrap().len(), 2);
 }
 
@@ -79,7 +89,20 @@ proptest! {
 
     #[test]
     fn yolo_text(text in mutated(YOLO)) {
-        prop_assert!(is_sound(&yolo::parse(&text)));
+        prop_assert!(is_sound(&yolo::parse(&text, None)) && is_sound(&yolo::parse(&text, Some(2))));
+    }
+
+    #[test]
+    fn labelme_json(text in mutated(LABELME)) {
+        prop_assert!(is_sound(&labelme::parse(&text, SIZE)));
+    }
+
+    #[test]
+    fn csv_table(text in mutated(CSV)) {
+        match csv_rows(&text) {
+            Ok(images) => prop_assert!(images.iter().all(is_sound)),
+            Err(error) => prop_assert!(error.to_string().starts_with("a.csv:")),
+        }
     }
 
     #[test]

@@ -16,14 +16,24 @@ pub enum Kind {
     Unusable,
     NoImages,
     NoLabels,
+    MostImagesLost,
     PixelCoordinates,
     BadLabelFile,
     BadRow,
     ClassOutOfRange,
+    UnnamedId,
     UnknownName,
     NamesDisagree,
+    RepeatedName,
+    IgnoredKey,
     Relocated,
+    PairedByName,
+    HiddenLabelFile,
+    ForeignLabelFile,
+    SharedLabelFile,
+    GuessedEncoding,
     MissingImage,
+    RepeatedImage,
     UnsupportedImage,
     UnreadableImage,
     CutOffImage,
@@ -36,6 +46,10 @@ pub enum Kind {
     EmptyBox,
     RepeatedBox,
     CrowdRegion,
+    FractionalBox,
+    Polygon,
+    Keypoints,
+    DeepImage,
     SharedImage,
     UnusedLabelFile,
     EmptyClass,
@@ -47,13 +61,46 @@ impl Kind {
         self <= Self::UnknownName
     }
 
+    /// Whether it tells how a whole dataset is read, and so is said once and not for each split.
+    pub fn is_general(self) -> bool {
+        matches!(self, Self::FractionalBox | Self::Polygon | Self::Keypoints | Self::DeepImage)
+    }
+
     /// What it is, what was done about it, and what the user can do.
     fn message(self) -> &'static str {
         match self {
             Self::Unusable => "cannot be used",
             Self::NoImages => "no images found; correct the path",
             Self::NoLabels => {
-                "no labels found; give each image a YOLO .txt or Pascal VOC .xml file of the same name, or name a COCO .json file as the split"
+                "no labels found; give each image a YOLO .txt, Pascal VOC .xml or LabelMe .json file of the same name, or set `labels:` to their folder or to a COCO or CSV file"
+            }
+            Self::MostImagesLost => {
+                "over half of the images cannot be used; restore them, or list only those that you have"
+            }
+            Self::UnnamedId => {
+                "class ids that nothing names; the other label files give names but no ids, so list `names` in the order of the ids"
+            }
+            Self::RepeatedName => "classes with the same name; results cannot tell them apart, so rename one",
+            Self::IgnoredKey => "entries that are ignored",
+            Self::PairedByName => {
+                "folders whose labels were paired by file name alone, as no folder mirrors them; set `labels:` to confirm it"
+            }
+            Self::HiddenLabelFile => {
+                "label files that are ignored because their image has another; remove one, or set `labels:`"
+            }
+            Self::ForeignLabelFile => "JSON files that are not LabelMe's, ignored; their images are backgrounds",
+            Self::SharedLabelFile => {
+                "images that fit the same label file as another image, skipped; give them different names, or each folder its own labels"
+            }
+            Self::GuessedEncoding => "label files that are not UTF-8; if names look wrong, save them as UTF-8",
+            Self::RepeatedImage => "entries that lead to the same image as another, skipped; give each its own file",
+            Self::FractionalBox => {
+                "boxes given as fractions of the image (normalised) where pixels are usual, scaled to it"
+            }
+            Self::Polygon => "polygons, each trained as the box around it",
+            Self::Keypoints => "labels with keypoints or lines, which are dropped; only boxes are trained",
+            Self::DeepImage => {
+                "16-bit or other deep images, each scaled to 8 bits from the range that it uses; convert them yourself for another mapping"
             }
             Self::PixelCoordinates => {
                 "these look like pixels; YOLO rows are `class cx cy w h`, divided by the image's width and height"
@@ -126,7 +173,7 @@ impl fmt::Display for Problem {
             write!(f, "{}: ", task.key())?;
         }
         match self.message.split_once("; ") {
-            _ if self.kind <= Kind::NoLabels => write!(f, "{}", self.message)?,
+            _ if self.kind <= Kind::MostImagesLost => write!(f, "{}", self.message)?,
             Some((what, cure)) => write!(f, "{what} ({}); {cure}", self.count)?,
             None => write!(f, "{} ({})", self.message, self.count)?,
         }
@@ -162,8 +209,13 @@ impl Problems {
         });
         let problem = &mut self.found[index];
         problem.count += 1;
-        // "No labels" has to list the places that were tried.
-        if problem.examples.len() < if kind == Kind::NoLabels { 4 * MAX_EXAMPLES } else { MAX_EXAMPLES } {
+        let shown = match kind {
+            // These list the places that were tried, and the likely ones.
+            _ if kind <= Kind::MostImagesLost => 6 * MAX_EXAMPLES,
+            _ if kind.is_general() => 1,
+            _ => MAX_EXAMPLES,
+        };
+        if problem.examples.len() < shown {
             problem.examples.push(Example { file: file.to_owned(), line, detail: detail.to_string() });
         }
     }

@@ -11,8 +11,10 @@ use crate::types::results::Metrics;
 pub struct About {
     /// The GPU, API and precision: `NVIDIA H100 (Vulkan), mixed precision`.
     pub device: String,
-    /// `bccd/data.yaml: 3 classes, 205 training and 87 validation images`.
+    /// `bccd/data.yaml: 3 classes; train: 205 images, 2804 boxes, 0 backgrounds; val: ...`.
     pub dataset: String,
+    /// What the scan found wrong with it.
+    pub warnings: Vec<String>,
     /// `yolov5n.pt: 1,767,976 parameters, 4.2 GFLOPs`.
     pub model: String,
     /// The arguments that reproduce the run, without the program's name and unquoted.

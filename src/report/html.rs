@@ -26,6 +26,7 @@ pub fn page(about: &About, results: &Validation, training: Option<&Training>, fi
     let gallery = &results.gallery;
     let body = [
         headline(results),
+        section("Dataset warnings", &warnings(about)),
         section("Run", &run(about, results, training)),
         section("Training", &history.unwrap_or_default()),
         section("Classes", &classes(results)),
@@ -83,6 +84,11 @@ fn headline(results: &Validation) -> String {
         results.images,
         results.instances,
     )
+}
+
+fn warnings(about: &About) -> String {
+    let lines = |warning: &String| warning.lines().map(text).collect::<Vec<_>>().join("\n");
+    about.warnings.iter().map(|warning| format!("<pre class=\"warning\">{}</pre>\n", lines(warning))).collect()
 }
 
 fn run(about: &About, results: &Validation, training: Option<&Training>) -> String {
@@ -189,10 +195,17 @@ mod tests {
         let mut results = validation(&[hostile, "dog"]);
         results.gallery.misses[0].path = hostile.into();
         let [device, dataset, model] = [hostile; 3].map(String::from);
-        let about = About { device, dataset, model, command: vec![hostile.into()], names: results.names.clone() };
+        let about = About {
+            device,
+            dataset,
+            model,
+            warnings: vec![hostile.into()],
+            command: vec![hostile.into()],
+            names: results.names.clone(),
+        };
         let page = page(&about, &results, None, &Figures { misses: vec![Some(vec![0])], ..Figures::default() });
         assert!(!page.contains("<script"));
-        // Three facts, the command, the class table, four of the commonest errors and the photo.
-        assert_eq!(page.matches("&lt;script&gt;alert(1)&amp;lt;").count(), 10);
+        // A warning, three facts, the command, the class table, four of the commonest errors and the photo.
+        assert_eq!(page.matches("&lt;script&gt;alert(1)&amp;lt;").count(), 11);
     }
 }

@@ -16,6 +16,8 @@ pub struct Feed {
     pub validation: ValSet,
     /// Over all ranks.
     batch: usize,
+    /// What the scan found wrong.
+    pub warnings: Vec<String>,
 }
 
 impl Feed {
@@ -25,13 +27,18 @@ impl Feed {
         let progress = |_: &str, done, total| bar.iter().for_each(|bar| bar.set(done, total));
         let training = ImageSource::for_training(dataset.split(Task::Train), imgsz, cache, &progress);
         let validation = ImageSource::for_validation(dataset.split(Task::Val), imgsz, cache, &progress);
-        Self { training, validation: ValSet::new(validation, 2 * batch, graph.size_multiple()), batch }
+        Self {
+            training,
+            validation: ValSet::new(validation, 2 * batch, graph.size_multiple()),
+            batch,
+            warnings: dataset.warnings(),
+        }
     }
 
     pub fn describe(&self, data: &Path, classes: usize) -> String {
-        let (training, validation) = (self.images(), self.validation.source.split.samples.len());
+        let (training, validation) = (self.training.split.summary(), self.validation.source.split.summary());
         let noun = if classes == 1 { "class" } else { "classes" };
-        format!("{}: {classes} {noun}, {training} training and {validation} validation images", data.display())
+        format!("{}: {classes} {noun}; train: {training}; val: {validation}", data.display())
     }
 
     fn images(&self) -> usize {

@@ -101,6 +101,7 @@ impl Run<'_> {
         Ok(About {
             device: ranks + &devices.join("; "),
             dataset: self.feed.describe(&self.settings.data, names.len()),
+            warnings: self.feed.warnings.clone(),
             model: format!("{}: {}", origin.display(), Summary::of(graph)),
             command: self.settings.arguments(self.folder.as_ref().map_or(Path::new(""), |folder| &folder.path))?,
             names: names.clone(),

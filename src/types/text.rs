@@ -1,25 +1,24 @@
 //! Text and YAML files, as people save them.
 
-use std::cell::Cell;
+mod yaml;
+
+use std::borrow::Cow;
 use std::fmt;
 use std::io::Read;
-use std::marker::PhantomData;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use serde::de::{self, DeserializeOwned, DeserializeSeed};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8};
+pub use yaml::{Shape, YAML_LIMIT, Yaml, parse_yaml, parse_yaml_as};
 
 use crate::error::{Error, Result};
 
-/// The largest YAML file, in bytes. A list of 20,000 class names takes about half of it.
-pub const YAML_LIMIT: u64 = 1 << 20;
 /// How much of a file tells whether it is text.
 const START_BYTES: usize = 4096;
-const MAX_DEPTH: usize = 32;
-const MAX_BRACKETS: usize = 4096;
-/// What a document may weigh once its aliases are expanded: its text, and [`NODE_BYTES`] for each value.
-const MAX_EXPANDED_BYTES: usize = 32 << 20;
-const NODE_BYTES: usize = 80;
+/// How much the detector sees after the first byte that is not ASCII. It is slow on the rest of a large file.
+const SAMPLE_BYTES: usize = 1 << 18;
+/// The detector takes its hint as a country's domain. With this one, a close call goes to Windows-1252.
+const WESTERN: &[u8] = b"fr";
 
 /// Reads a whole file of at most `limit` bytes.
 pub fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
@@ -52,38 +51,59 @@ fn read_if(path: &Path, limit: u64, accept: impl Fn(&[u8]) -> Result<()>) -> Res
 /// Reads a text file of at most `limit` bytes; see [`decode_text`].
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let is_text = |start: &[u8]| {
-        let controls = decode_text(start.to_vec()).0.chars().filter(|c| c.is_control() && !c.is_whitespace()).count();
-        if controls <= 16 + start.len() / 32 {
-            return Ok(());
-        }
-        Err(Error::input(format!(
-            "{}: not a text file; check the path, and unpack it if it is an archive",
-            path.display()
-        )))
+        let start = decode_text(start.to_vec(), None).0;
+        check_text(&start).map_err(|fault| Error::input(format!("{}: {fault}", path.display())))
     };
-    let (text, guessed) = decode_text(read_if(path, limit, is_text)?);
-    if guessed {
-        tracing::warn!("{}: not UTF-8, so read as Windows-1252; if names look wrong, save it as UTF-8", path.display());
+    let (text, doubt) = decode_text(read_if(path, limit, is_text)?, None);
+    if let Some(doubt) = doubt {
+        tracing::warn!("{}: {doubt}; if names look wrong, save it as UTF-8", path.display());
     }
     Ok(text)
 }
 
-/// Decodes UTF-8 or UTF-16, with or without a byte order mark, and ends lines with `\n`.
-/// Anything else is taken for Windows-1252, and the flag is set.
-pub fn decode_text(bytes: Vec<u8>) -> (String, bool) {
-    let encoding = match (Encoding::for_bom(&bytes), bytes.as_slice()) {
-        (Some((encoding, _)), _) => encoding,
-        (None, [1..=255, 0, _, 0, ..]) => UTF_16LE,
-        (None, [0, 1..=255, 0, _, ..]) => UTF_16BE,
-        _ => UTF_8,
-    };
-    let (mut text, guessed) = if encoding == UTF_8 {
-        match String::from_utf8(bytes) {
-            Ok(text) => (text, false),
-            Err(error) => (WINDOWS_1252.decode(error.as_bytes()).0.into_owned(), true),
+/// Refuses what has too many control characters near its start to be text.
+pub fn check_text(text: &str) -> Result<(), &'static str> {
+    let start = || text.chars().take(START_BYTES);
+    let controls = start().filter(|c| c.is_control() && !c.is_whitespace()).count();
+    if controls > (start().count() / 32).max(16.min(start().count() / 4)) {
+        return Err(
+            "not a text file, or UTF-16 without a byte order mark; check the path, unpack it if it is an archive, or save it as UTF-8",
+        );
+    }
+    Ok(())
+}
+
+/// Why decoded text may not be what was written.
+#[derive(Debug, PartialEq)]
+pub enum Doubt {
+    Guessed(&'static Encoding),
+    Malformed(&'static Encoding),
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Guessed(encoding) => write!(f, "not UTF-8, so read as {}", encoding.name()),
+            Self::Malformed(encoding) => write!(f, "some of it is not valid {}", encoding.name()),
         }
-    } else {
-        (encoding.decode(&bytes).0.into_owned(), false)
+    }
+}
+
+/// Decodes by the byte order mark, the `declared` encoding or the detector's, and ends lines with `\n`.
+pub fn decode_text(bytes: Vec<u8>, declared: Option<&'static Encoding>) -> (String, Option<Doubt>) {
+    let detected = || {
+        let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(&bytes) + SAMPLE_BYTES)];
+        let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+        detector.feed(sample, sample.len() == bytes.len());
+        detector.guess(Some(WESTERN), Utf8Detection::Allow)
+    };
+    let (text, encoding, malformed) = declared.unwrap_or_else(detected).decode(&bytes);
+    let guessed = declared.is_none() && encoding.output_encoding() != UTF_8;
+    let doubt = if malformed { Some(Doubt::Malformed(encoding)) } else { guessed.then_some(Doubt::Guessed(encoding)) };
+    let mut text = match text {
+        Cow::Owned(text) => text,
+        // The bytes are the text already, and a large file is not copied.
+        Cow::Borrowed(_) => String::from_utf8(bytes).expect("only UTF-8 is borrowed"),
     };
     // Joining files leaves byte order marks in the middle, and `copy /a` ends a file with Ctrl-Z.
     if text.contains('\u{feff}') || text.ends_with('\u{1a}') {
@@ -92,140 +112,13 @@ pub fn decode_text(bytes: Vec<u8>) -> (String, bool) {
     if text.contains('\r') {
         text = text.replace("\r\n", "\n").replace('\r', "\n");
     }
-    (text, guessed)
-}
-
-/// Parses YAML within limits on size, nesting and alias expansion. `origin` names the text in errors.
-pub fn parse_yaml(text: &str, origin: &str) -> Result<serde_yaml::Value> {
-    let mut value: serde_yaml::Value = parse_yaml_as(text, origin)?;
-    value.apply_merge().map_err(|error| yaml_error(&error, origin))?;
-    Ok(value)
-}
-
-/// Like [`parse_yaml`], straight into `T`: a value of the wrong type is reported with its line,
-/// and a `String` field gets a scalar as it was written, even `007` or `true`.
-pub fn parse_yaml_as<T: DeserializeOwned>(text: &str, origin: &str) -> Result<T> {
-    parse_yaml_with(PhantomData, text, origin)
-}
-
-/// Like [`parse_yaml_as`], for a reader that has state.
-pub fn parse_yaml_with<T>(seed: impl for<'de> DeserializeSeed<'de, Value = T>, text: &str, origin: &str) -> Result<T> {
-    if text.len() as u64 > YAML_LIMIT {
-        return Err(Error::input(format!(
-            "{origin}: larger than the limit of 1 MiB for YAML; check that it is the right file"
-        )));
-    }
-    check_brackets(text, origin)?;
-    // YAML forbids tabs in indentation, so each becomes one step of it. Text from a web page has no-break spaces.
-    let indents = text.lines().filter_map(|line| line.find(|c| c != ' ')).filter(|spaces| *spaces > 0);
-    let text = text.replace('\t', &" ".repeat(indents.min().unwrap_or(4).min(8))).replace('\u{a0}', " ");
-    // Pasted text may also keep its code fence.
-    let text =
-        text.split_inclusive('\n').map(|line| if line.starts_with("```") { "\n" } else { line }).collect::<String>();
-    let budget = Budget { bytes: &Cell::new(MAX_EXPANDED_BYTES), depth: 0 };
-    budget.deserialize(serde_yaml::Deserializer::from_str(&text)).map_err(|error| yaml_error(&error, origin))?;
-    seed.deserialize(serde_yaml::Deserializer::from_str(&text)).map_err(|error| yaml_error(&error, origin))
-}
-
-fn yaml_error(error: &serde_yaml::Error, origin: &str) -> Error {
-    let line = error.location().map_or(String::new(), |at| format!(":{}", at.line()));
-    let what = error.to_string();
-    let cure = if what.contains("escape") || what.contains("hexadecimal") {
-        "write Windows paths with / or in single quotes"
-    } else if what.contains("limit") {
-        "write it with less nesting and fewer aliases"
-    } else if what.contains("duplicate") {
-        "keep one of the two"
-    } else if ["unknown field", "missing field", "invalid type", "invalid value"].iter().any(|s| what.contains(s)) {
-        "correct that entry"
-    } else {
-        "check the indentation, that each colon has a space after it, and that quotes and brackets are closed"
-    };
-    Error::input(format!("{origin}{line}: {what}; {cure}"))
-}
-
-/// The parser's time grows with the square of bracket nesting, so that is bounded before it starts.
-fn check_brackets(text: &str, origin: &str) -> Result<()> {
-    let (mut depth, mut opened, mut line) = (0usize, 0, 1);
-    for byte in text.bytes() {
-        match byte {
-            b'[' | b'{' => (depth, opened) = (depth + 1, opened + 1),
-            b']' | b'}' => depth = depth.saturating_sub(1),
-            b'\n' => line += 1,
-            _ => {}
-        }
-        if depth > MAX_DEPTH || opened > MAX_BRACKETS {
-            let limits = format!("the limit of {MAX_DEPTH} levels or {MAX_BRACKETS} lists");
-            return Err(Error::input(format!("{origin}:{line}: brackets pass {limits}; check that they are closed")));
-        }
-    }
-    Ok(())
-}
-
-/// Walks a document without keeping it, and fails once it is too deep or too heavy.
-#[derive(Clone, Copy)]
-struct Budget<'a> {
-    bytes: &'a Cell<usize>,
-    depth: usize,
-}
-
-impl Budget<'_> {
-    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
-        let left = self.bytes.get().checked_sub(bytes);
-        self.bytes.set(left.ok_or_else(|| E::custom("aliases expand past the limit of 32 MiB"))?);
-        Ok(())
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Budget<'_> {
-    type Value = ();
-
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        if self.depth > MAX_DEPTH {
-            return Err(de::Error::custom(format_args!("nested past the limit of {MAX_DEPTH} levels")));
-        }
-        self.spend(NODE_BYTES)?;
-        deserializer.deserialize_any(Self { depth: self.depth + 1, ..self })
-    }
-}
-
-macro_rules! accept {
-    ($($visit:ident($($type:ty)?)),*) => {
-        $(fn $visit<E: de::Error>(self $(, _: $type)?) -> Result<(), E> { Ok(()) })*
-    };
-}
-
-impl<'de> de::Visitor<'de> for Budget<'_> {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("any YAML value")
-    }
-
-    accept!(visit_unit(), visit_none(), visit_bool(bool), visit_f64(f64));
-    accept!(visit_i64(i64), visit_u64(u64), visit_i128(i128), visit_u128(u128));
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        self.spend(text.len())
-    }
-
-    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while entries.next_entry_seed(self, self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_enum<A: de::EnumAccess<'de>>(self, tagged: A) -> Result<(), A::Error> {
-        de::VariantAccess::newtype_variant_seed(tagged.variant_seed(self)?.1, self)
-    }
+    (text, doubt)
 }
 
 #[cfg(test)]
 mod tests {
+    use encoding_rs::{GBK, SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
+
     use super::*;
 
     #[test]
@@ -239,37 +132,40 @@ mod tests {
             clean.replace('\n', "\r").into_bytes(),
             wide(&marked, u16::to_le_bytes),
             wide(&marked, u16::to_be_bytes),
-            wide(&windows, u16::to_le_bytes),
         ];
         for bytes in files {
-            assert_eq!(decode_text(bytes), (clean.to_owned(), false));
+            assert_eq!(decode_text(bytes, None), (clean.to_owned(), None));
         }
-        assert_eq!(decode_text(b"caf\xe9".to_vec()), ("café".to_owned(), true));
     }
 
     #[test]
-    fn tabs_indent_like_spaces() {
-        assert_eq!(parse_yaml("a:\n\t-\tb\t\n", "f").unwrap(), parse_yaml("a: [b]", "f").unwrap());
+    fn names_in_a_windows_code_page_are_read_and_the_code_page_is_named() {
+        let western =
+            ["café", "piñata, niño", "Größe, Käfer", "maçã, pão", "blåbær, rød", "œuf, 5 €", "’", "À, É", "città"];
+        let others = [
+            (GBK, "安全帽, 行人, 汽车, 自行车, 摩托车, 红绿灯"),
+            (WINDOWS_1251, "кошка, собака, человек, машина"),
+            (SHIFT_JIS, "ねこ, いぬ, 自動車, トラック"),
+        ];
+        let mut wrong = Vec::new();
+        for (encoding, names) in western.map(|names| (WINDOWS_1252, names)).into_iter().chain(others) {
+            let text = format!("train: images/train\nnames: [{names}]\n");
+            let found = decode_text(encoding.encode(&text).0.into_owned(), None);
+            wrong.extend((found != (text, Some(Doubt::Guessed(encoding)))).then_some(found));
+        }
+        assert_eq!(wrong, []);
     }
 
     #[test]
-    fn a_syntax_error_names_the_file_and_line() {
-        let error = parse_yaml("a: 1\nb: c: d\n", "data.yaml").unwrap_err();
-        assert!(error.to_string().starts_with("data.yaml:2: "), "{error}");
+    fn a_stray_byte_far_into_utf_8_is_reported() {
+        let bytes = ["é".repeat(SAMPLE_BYTES).as_bytes(), b"\xff"].concat();
+        assert_eq!(decode_text(bytes, None).1, Some(Doubt::Malformed(UTF_8)));
     }
 
     #[test]
-    fn documents_past_a_limit_are_refused() {
-        let mut laughs = String::from("a0: &a0 [x, x, x, x, x, x, x, x, x]\n");
-        for level in 1..12 {
-            laughs += &format!("a{level}: &a{level} [{}]\n", format!("*a{},", level - 1).repeat(9));
-        }
-        let wide = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a,".repeat(1000));
-        let hidden_brackets = "[\"]\",".repeat(100_000);
-        for text in [laughs, wide, hidden_brackets, "[".repeat(100_000), "- ".repeat(1000), "a: &a [*a]".into()] {
-            let error = parse_yaml(&text, "f").unwrap_err();
-            assert!(error.to_string().contains("limit"), "{error}");
-        }
+    fn utf_16_without_a_mark_is_refused_by_name() {
+        let wide = "nc: 1\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert!(check_text(&decode_text(wide, None).0).unwrap_err().contains("UTF-16 without a byte order mark"));
     }
 
     #[test]
@@ -278,7 +174,8 @@ mod tests {
         std::fs::write(&file, (0..=255).collect::<Vec<u8>>().repeat(100)).unwrap();
         assert!(read_text(file.path(), YAML_LIMIT).unwrap_err().to_string().contains("not a text file"));
         let text = "a 猫 and a dog\n".repeat(1000);
-        std::fs::write(&file, text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+        std::fs::write(&file, format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+            .unwrap();
         assert_eq!(read_text(file.path(), YAML_LIMIT).unwrap(), text);
     }
 

@@ -214,7 +214,8 @@ fn faults_that_can_be_mended_are_counted_with_file_and_line() {
     let report = report(&check(&scratch).succeeded());
     assert_eq!(counts(&report), [1, 5, 2, 1]);
     let once = ["unreadable_image", "confidence_column", "clipped_box", "empty_box", "repeated_box", "small_box"];
-    let overall = [("names_disagree", 2), ("shared_image", 1), ("unused_label_file", 1), ("empty_class", 1)];
+    let overall =
+        [("names_disagree", 2), ("polygon", 1), ("shared_image", 1), ("unused_label_file", 1), ("empty_class", 1)];
     assert_eq!(problems(&report), [&once.map(|kind| (kind, 1))[..], &overall].concat());
     let example = &report["problems"][4]["examples"][0];
     assert!(example["file"].as_str().unwrap().ends_with("a.txt") && example["line"] == 4, "{example}");

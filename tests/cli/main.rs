@@ -8,6 +8,7 @@ mod export;
 mod harness;
 #[cfg(unix)]
 mod interruptions;
+mod layouts;
 mod library;
 mod models;
 mod promises;

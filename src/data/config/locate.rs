@@ -1,9 +1,11 @@
 //! Finds what a path in a dataset's files means, trying the sensible bases in a fixed order.
 
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
 /// The most parts at the end of a path from another machine that are looked for here.
-const MAX_TAIL: usize = 8;
+pub const MAX_TAIL: usize = 8;
 
 /// A path as written on any system: quotes go, backslashes separate, and `~` is the home folder.
 pub fn portable(text: &str) -> PathBuf {
@@ -21,6 +23,44 @@ pub fn tidy(path: PathBuf) -> PathBuf {
         }
     }
     if plain.canonicalize().ok() == path.canonicalize().ok() { plain } else { path }
+}
+
+/// The names in a path, and whether it is absolute on some system.
+pub fn parts(path: &Path) -> (Vec<&OsStr>, bool) {
+    let names = path.components().filter(|part| matches!(part, Component::Normal(_)));
+    let names: Vec<_> = names.map(Component::as_os_str).collect();
+    let has_drive = names.first().is_some_and(|drive| matches!(drive.as_encoded_bytes(), [_, b':']));
+    (names, path.has_root() || has_drive)
+}
+
+/// Finds paths that were written on a system that ignores case. Each folder is listed once.
+#[derive(Default)]
+pub struct Disk(HashMap<PathBuf, HashMap<String, Vec<OsString>>>);
+
+impl Disk {
+    /// The path as it is spelled here.
+    pub fn find(&mut self, path: &Path) -> Option<PathBuf> {
+        let known = path.ancestors().find(|start| start.exists())?;
+        path.strip_prefix(known).ok()?.iter().try_fold(known.to_owned(), |folder, name| self.child(&folder, name))
+    }
+
+    /// The entry of `folder` with this name, else the only one that differs from it in case alone.
+    pub fn child(&mut self, folder: &Path, name: &OsStr) -> Option<PathBuf> {
+        let folded = |name: &OsStr| name.to_string_lossy().to_lowercase();
+        let listing = self.0.entry(folder.to_owned()).or_insert_with(|| {
+            let mut listing = HashMap::<_, Vec<_>>::new();
+            for name in std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name()) {
+                listing.entry(folded(&name)).or_default().push(name);
+            }
+            listing
+        });
+        let (alike, path) = (listing.get(&folded(name)).map_or(&[][..], Vec::as_slice), folder.join(name));
+        match alike {
+            _ if alike.iter().any(|other| other == name) || path.exists() => Some(path),
+            [only] => Some(folder.join(only)),
+            _ => None,
+        }
+    }
 }
 
 pub struct Found {
@@ -58,10 +98,10 @@ impl Bases {
         Self { folder: folder.to_owned(), roots, first_guess }
     }
 
-    /// The bases for paths inside a file that lies in `folder`.
-    pub fn inside(&self, folder: &Path) -> Self {
-        let roots = [folder.to_owned()].into_iter().chain(self.roots.iter().cloned()).collect();
-        Self { folder: self.folder.clone(), roots, first_guess: usize::MAX }
+    /// Whether a relative path may start with this name and not mean it: CVAT starts paths with `data/`, and
+    /// Roboflow's downloader with the dataset's folder.
+    pub fn is_idle_start(&self, name: &OsStr) -> bool {
+        name == "data" || Some(name) == self.folder.file_name()
     }
 
     /// The first place that exists, or all places tried.
@@ -76,22 +116,19 @@ impl Bases {
                 tried.push(path);
             }
         }
-        Err(tried)
+        let mut disk = Disk::default();
+        let respelled = tried.iter().find_map(|path| disk.find(path));
+        respelled.map(|path| Found { path, guessed: true }).ok_or(tried)
     }
 
     fn places<'a>(&'a self, path: &'a Path) -> impl Iterator<Item = (PathBuf, bool)> + 'a {
-        let parts: Vec<_> = path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
-        let first = parts.first().map(|part| part.as_os_str());
-        let absolute = path.has_root() || first.is_some_and(|drive| matches!(drive.as_encoded_bytes(), [_, b':']));
+        let (parts, absolute) = parts(path);
         // How many leading parts may be dropped.
         let dropped = if absolute {
             // A bare `images` is no guess for a missing `valid/images`: it may be the training set.
             let kept = if path.ends_with("images") && parts.len() > 1 { 2 } else { 1 };
             parts.len().saturating_sub(MAX_TAIL)..(parts.len() + 1).saturating_sub(kept)
-        } else if first.is_some_and(|first| first == "data" || Some(first) == self.folder.file_name())
-            && parts.len() > 1
-        {
-            // CVAT starts paths with `data/`, and Roboflow's downloader with the dataset's folder.
+        } else if parts.len() > 1 && self.is_idle_start(parts[0]) {
             0..2
         } else {
             // Roboflow writes `../train/images` for `train/images`.

@@ -2,19 +2,23 @@
 
 mod locate;
 mod node;
+mod splits;
 
 use std::path::{Path, PathBuf};
 
-pub use locate::{Bases, portable};
+pub use locate::{Bases, Disk, MAX_TAIL, parts, portable};
 use node::Node;
+pub use splits::Entry;
+use splits::Written;
 
 use super::builtin::{self, DEMO, Public};
-use super::problems::{Kind, Problems, excerpt};
+use super::problems::excerpt;
 use crate::error::{Error, Result};
 use crate::types::text::{YAML_LIMIT, read_text};
 
 pub const MAX_CLASSES: usize = 20_000;
-const KEYS: [&str; 8] = ["path", "train", "val", "valid", "validation", "test", "nc", "names"];
+const KEYS: [&str; 11] =
+    ["path", "train", "val", "valid", "validation", "test", "images", "labels", "nc", "names", "kpt_shape"];
 const TEMPLATE: &str = "  train: images/train\n  val: images/val\n  names: [cat, dog]";
 
 /// A split of a dataset.
@@ -27,6 +31,8 @@ pub enum Task {
 }
 
 impl Task {
+    pub(super) const ALL: [Self; 3] = [Self::Train, Self::Val, Self::Test];
+
     /// Its key in data.yaml.
     pub fn key(self) -> &'static str {
         self.spellings()[0]
@@ -49,8 +55,12 @@ pub struct DataConfig {
     pub(super) bases: Bases,
     pub(super) names: Option<Vec<String>>,
     pub(super) nc: Option<usize>,
-    /// The paths of each [`Task`], as written.
-    entries: [Vec<String>; 3],
+    /// How many numbers follow the box in the rows of a pose dataset.
+    pub(super) keypoints: Option<usize>,
+    /// Keys of ours that hold something else, as other tools may write them.
+    pub(super) ignored: Vec<&'static str>,
+    /// The paths of each [`Task`].
+    splits: [Written; 3],
     text: String,
 }
 
@@ -79,35 +89,40 @@ impl DataConfig {
     pub(super) fn parse(text: &str, origin: PathBuf, folder: &Path) -> Result<Self> {
         let root = Node::parse(text, &origin.display().to_string())?;
         let bases = Bases::new(folder, None);
-        let mut config =
-            Self { origin, bases, names: None, nc: None, entries: Default::default(), text: text.to_owned() };
-        let Node::Map(pairs) = root else {
+        let mut config = Self {
+            origin,
+            bases,
+            names: None,
+            nc: None,
+            keypoints: None,
+            ignored: Vec::new(),
+            splits: Default::default(),
+            text: text.to_owned(),
+        };
+        if !matches!(root, Node::Map(_)) {
             return Err(config.error(&[], format!("not a dataset description; one looks like this:\n{TEMPLATE}")));
-        };
-        let get = |key: &str| {
-            let given =
-                |(name, node): &&(String, Node)| name.eq_ignore_ascii_case(key) && !matches!(node, Node::Null(_));
-            pairs.iter().find(given).map(|(_, node)| node)
-        };
+        }
+        let get = |key: &str| root.get(&[key]);
         if let Some(node) = get("path") {
             let path = node.text().ok_or_else(|| config.error(&["path"], "`path` must be one folder"))?;
             config.bases = Bases::new(folder, Some(path));
         }
-        for task in [Task::Train, Task::Val, Task::Test] {
-            let nodes = match task.spellings().iter().find_map(|key| get(key)) {
-                Some(Node::List(nodes)) => nodes.as_slice(),
-                other => other.map_or(&[][..], std::slice::from_ref),
-            };
-            let paths: Option<Vec<_>> =
-                nodes.iter().map(|node| node.text().map(|text| text.trim().to_owned())).collect();
-            let wrong =
-                || config.error(task.spellings(), format!("`{}` must be a path or a list of paths", task.key()));
-            config.entries[task as usize] =
-                paths.ok_or_else(wrong)?.into_iter().filter(|path| !path.is_empty()).collect();
-        }
+        config.read_splits(&root)?;
+        config.keypoints = get("kpt_shape").map(|node| config.read_keypoints(node)).transpose()?;
         config.nc = get("nc").and_then(Node::text).and_then(|text| text.parse().ok());
         config.names = get("names").map(|node| config.read_names(node)).transpose()?.filter(|names| !names.is_empty());
         Ok(config)
+    }
+
+    fn read_keypoints(&self, node: &Node) -> Result<usize> {
+        let numbers = node.items().iter().map(|item| item.text()?.parse::<u16>().ok());
+        match numbers.collect::<Option<Vec<_>>>().as_deref() {
+            Some(&[count @ 1..=u16::MAX, each @ (2 | 3)]) => Ok(usize::from(count) * usize::from(each)),
+            _ => {
+                Err(self
+                    .error(&["kpt_shape"], "`kpt_shape` must be the number of keypoints and 2 or 3, such as [17, 3]"))
+            }
+        }
     }
 
     fn read_names(&self, node: &Node) -> Result<Vec<String>> {
@@ -144,44 +159,13 @@ impl DataConfig {
         }
     }
 
-    /// Whether it describes this split.
-    pub fn has(&self, task: Task) -> bool {
-        !self.entries[task as usize].is_empty()
-    }
-
-    /// The folders and files of a split.
-    pub(super) fn locate(&self, task: Task, problems: &mut Problems) -> Result<Vec<PathBuf>> {
-        let key = task.key();
-        if !self.has(task) {
-            let hint = if task == Task::Val { " (for a first try it may be the same as `train`)" } else { "" };
-            let what =
-                format!("no `{key}` entry; add `{key}:` with a folder of images, a list file or a COCO file{hint}");
-            return Err(self.error(&[], what));
-        }
-        let locate = |entry: &String| match self.bases.find(entry) {
-            Ok(found) => {
-                if found.guessed {
-                    let detail = format!("`{key}: {entry}` is taken to be {}", found.path.display());
-                    problems.add(Kind::Relocated, &self.origin, self.line(task.spellings()), detail);
-                }
-                Ok(locate::tidy(found.path))
-            }
-            Err(tried) => {
-                let places: String = tried.iter().map(|place| format!("\n  {}", place.display())).collect();
-                let what = format!("`{key}: {entry}` was not found; correct it, or set `path`. Tried:{places}");
-                Err(self.error(task.spellings(), what))
-            }
-        };
-        self.entries[task as usize].iter().map(locate).collect()
-    }
-
-    /// The line of the first top-level entry with one of these keys.
+    /// The line of the last top-level entry with one of these keys.
     pub(super) fn line(&self, keys: &[&str]) -> Option<u32> {
         let starts = |line: &str| {
             let key = line.split(':').next().unwrap_or(line).trim_end().trim_matches(['"', '\'']);
             keys.iter().any(|wanted| key.eq_ignore_ascii_case(wanted))
         };
-        self.text.lines().position(starts).map(|index| index as u32 + 1)
+        self.text.lines().zip(1..).filter(|(line, _)| starts(line)).last().map(|(_, number)| number)
     }
 
     pub(super) fn error(&self, keys: &[&str], what: impl std::fmt::Display) -> Error {
@@ -245,7 +229,7 @@ fn description_at(data: &Path) -> Result<PathBuf> {
     let found: Vec<_> = entries
         .flatten()
         .map(|entry| entry.path())
-        .filter(|file| has_extension(file, &["yaml", "yml", "data"]))
+        .filter(|file| has_extension(file, &["yaml", "yml", "data"]) && file.is_file())
         .collect();
     let usual = found.iter().find(|file| file.file_stem().is_some_and(|stem| stem == "data" || stem == "dataset"));
     usual.or(found.first().filter(|_| found.len() == 1)).cloned().ok_or_else(|| {
@@ -291,6 +275,21 @@ mod tests {
     }
 
     #[test]
+    fn escapes_in_names_are_meant_and_in_paths_are_separators() {
+        let config = parse("names:\n- \"caf\\xE9\\_noir\"\nval: \"set\\_new\"").unwrap();
+        assert_eq!(config.splits[Task::Val as usize].paths, ["set/_new"]);
+        assert_eq!(config.names.unwrap(), ["café\u{a0}noir"]);
+    }
+
+    #[test]
+    fn of_a_repeated_key_the_last_wins() {
+        let config = parse("names: [a, b]\ntrain: old\nnames: {0: dog, 0: cat}\ntrain: new").unwrap();
+        assert_eq!(config.line(&["train"]), Some(4));
+        assert_eq!(config.splits[Task::Train as usize].paths, ["new"]);
+        assert_eq!(config.names.unwrap(), ["cat"]);
+    }
+
+    #[test]
     fn wrong_names_are_an_error_with_the_line_and_the_cure() {
         for (names, cure) in [
             ("\n  1: cat\n  2: dog", "from 0"),
@@ -309,7 +308,7 @@ mod tests {
         for text in
             [r"valid: set\train\new", r"val: 'set\train\new'", r#"val: "set\train\new\""#, r#"val: "set\\train\\new""#]
         {
-            let entry = &parse(text).unwrap().entries[Task::Val as usize][0];
+            let entry = &parse(text).unwrap().splits[Task::Val as usize].paths[0];
             assert_eq!(portable(entry), Path::new("set/train/new"), "{text}");
         }
     }

@@ -1,11 +1,13 @@
 //! COCO JSON: one file with the images, categories and boxes of a split.
 
-use std::fmt;
+use std::collections::HashSet;
 use std::path::Path;
 
-use serde::{Deserialize, de};
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::{Class, Gatherer, MAX_BOXES, Row, Rows, normalise, number};
+use super::json::{self, Number, Scalar, image_id, name, whole};
+use super::{Class, Gatherer, MAX_BOXES, Object, Rows, are_fractions, bounds, is_fraction};
 use crate::data::ImageId;
 use crate::data::problems::{Kind, excerpt};
 use crate::error::{Error, Result};
@@ -14,7 +16,8 @@ use crate::types::text::read_text;
 
 /// The largest annotation file, in bytes. COCO's own is 450 MiB.
 const FILE_LIMIT: u64 = 2 << 30;
-const MAX_DEPTH: usize = 64;
+const NEEDS: &str =
+    "COCO needs `images` (id, file_name), `annotations` (image_id, category_id, bbox) and `categories` (id, name)";
 
 #[derive(Deserialize)]
 pub struct File {
@@ -22,6 +25,9 @@ pub struct File {
     #[serde(default)]
     pub annotations: Vec<Annotation>,
     pub categories: Vec<Category>,
+    /// Its boxes are fractions of their images.
+    #[serde(skip)]
+    fractions: bool,
 }
 
 #[derive(Deserialize)]
@@ -43,14 +49,44 @@ pub struct Annotation {
     bbox: Option<Vec<Number>>,
     area: Option<Number>,
     iscrowd: Option<Number>,
+    /// Its box is the one around its polygons.
+    #[serde(skip)]
+    outlined: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// The segmentations of a file, which are most of its bytes and are read only if an annotation has no box.
+#[derive(Deserialize)]
+struct Outlines {
+    annotations: Vec<Outlined>,
+}
+
+#[derive(Deserialize)]
+struct Outlined {
+    segmentation: Option<Outline>,
+}
+
+/// The corners around a list of polygons, or around one.
+#[derive(Deserialize)]
+#[serde(from = "Value")]
+struct Outline(Option<[f64; 4]>);
+
+impl From<Value> for Outline {
+    fn from(value: Value) -> Self {
+        let parts = value.as_array().into_iter().flatten();
+        let numbers = parts.flat_map(|part| part.as_array().map_or(std::slice::from_ref(part), Vec::as_slice));
+        let numbers = numbers.map(Value::as_f64).collect::<Option<Vec<_>>>();
+        Self(numbers.filter(|all| all.len() >= 6 && all.len() % 2 == 0).map(|all| bounds(all.as_chunks().0)))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
 pub struct Category {
     #[serde(deserialize_with = "whole")]
     pub id: i64,
     #[serde(deserialize_with = "name")]
     pub name: String,
+    #[serde(default)]
+    supercategory: Value,
 }
 
 impl File {
@@ -60,85 +96,78 @@ impl File {
 
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let shown = path.display();
-        if is_too_deep(text) {
-            return Err(Error::input(format!(
-                "{shown}: nested past the limit of {MAX_DEPTH} levels; check that it is a COCO file"
-            )));
-        }
         if text.trim_start().starts_with('[') {
             let cure = "a COCO annotation file is an object with `images`, `annotations` and `categories`";
             return Err(Error::input(format!("{shown}:1: this is a list, perhaps of predictions; {cure}")));
         }
-        serde_json::from_str(text).map_err(|error| {
-            let cure = match error.classify() {
-                serde_json::error::Category::Data => "COCO needs `images` (id, file_name), `annotations` (image_id, category_id, bbox) and `categories` (id, name)",
-                serde_json::error::Category::Eof => "the file is cut off, so export or copy it again",
-                _ => "it is not valid JSON there, so mend it or export it again",
-            };
-            Error::input(format!("{shown}:{}: {error}; {cure}", error.line()))
-        })
-    }
-}
-
-fn is_too_deep(text: &str) -> bool {
-    let (mut depth, mut quoted, mut escaped) = (0usize, false, false);
-    text.bytes().any(|byte| {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' => escaped = true,
-            b'"' => quoted = !quoted,
-            b'[' | b'{' if !quoted => depth += 1,
-            b']' | b'}' if !quoted => depth = depth.saturating_sub(1),
-            _ => {}
+        let wrong = |(line, fault)| Error::input(format!("{shown}:{line}: {fault}"));
+        let mut file: Self = json::parse(text, NEEDS).map_err(wrong)?;
+        if file.annotations.iter().any(Annotation::lacks_box) {
+            let outlines: Outlines = json::parse(text, NEEDS).map_err(wrong)?;
+            for (annotation, Outlined { segmentation }) in file.annotations.iter_mut().zip(outlines.annotations) {
+                if let (true, Some(Outline(Some([x1, y1, x2, y2])))) = (annotation.lacks_box(), segmentation) {
+                    annotation.bbox = Some([x1, y1, x2 - x1, y2 - y1].map(Number).into());
+                    annotation.outlined = true;
+                }
+            }
         }
-        depth > MAX_DEPTH
-    })
-}
-
-impl Annotation {
-    pub fn id(&self) -> i64 {
-        if let Some(Scalar::Whole(id)) = self.id { id } else { -1 }
+        file.fractions = are_fractions(file.annotations.iter().filter_map(Annotation::corners));
+        file.drop_groups();
+        Ok(file)
     }
 
-    /// Left, top, width and height in pixels.
-    pub fn bbox(&self) -> Option<[f64; 4]> {
-        <[Number; 4]>::try_from(self.bbox.as_deref()?).ok().map(|values| values.map(|value| value.0))
+    /// Roboflow lists the group of its classes as a category: it has no parent and no boxes, and is the others' parent.
+    fn drop_groups(&mut self) {
+        let used: HashSet<_> = self.annotations.iter().map(|annotation| annotation.category_id).collect();
+        let parents = self.categories.iter().filter_map(|category| category.supercategory.as_str());
+        let parents: HashSet<_> =
+            parents.filter(|parent| *parent != "none").map(|name| name.trim().to_owned()).collect();
+        self.categories.retain(|Category { id, name, supercategory }| {
+            *supercategory != "none" || used.contains(id) || !parents.contains(name)
+        });
     }
 
-    pub fn area(&self) -> Option<f64> {
-        self.area.map(|area| area.0)
+    /// An annotation's left, top, width and height, and its area, in pixels. `size` is its upright image's.
+    pub fn in_pixels(&self, annotation: &Annotation, size: Size) -> Option<([f64; 4], f64)> {
+        let [x, y, width, height] = annotation.bbox()?;
+        let scaled = self.fractions && is_fraction(annotation.corners()?);
+        let [across, down] = if scaled { [size.width as f64, size.height as f64] } else { [1.0; 2] };
+        let bbox = [x * across, y * down, width * across, height * down];
+        Some((bbox, annotation.area.filter(|_| !scaled).map_or(bbox[2] * bbox[3], |area| area.0)))
     }
 
-    pub fn is_crowd(&self) -> bool {
-        self.iscrowd.is_some_and(|flag| flag.0 != 0.0)
-    }
-}
-
-impl Image {
-    /// The rows of this image, whose upright size is `size`. `category` gives the split's index of a category id.
-    pub fn rows(&self, annotations: &[&Annotation], size: Size, category: impl Fn(i64) -> Option<u32>) -> Rows {
-        let name = excerpt(&self.file_name);
+    /// The rows of one of its images, whose upright size is `size`. `category` gives the split's index of a category id.
+    pub fn rows(
+        &self,
+        image: &Image,
+        annotations: &[&Annotation],
+        size: Size,
+        category: impl Fn(i64) -> Option<u32>,
+    ) -> Rows {
+        let name = excerpt(&image.file_name);
         if annotations.len() > MAX_BOXES {
-            let mut refusal = Rows::too_many();
-            refusal.notes[0].detail.insert_str(0, &format!("{name}: "));
-            return refusal;
+            return Rows::too_many_in(&name);
         }
         let mut gatherer = Gatherer::default();
-        let frame = gatherer.frame([self.width, self.height].map(|side| side.map(|side| side.0)), size, &name);
+        let stated = [image.width, image.height].map(|side| side.map(|side| side.0));
+        let frame = gatherer.frame(stated, size, &name, self.fractions);
         for annotation in annotations {
             let id = annotation.category_id;
-            match (annotation.bbox(), category(id)) {
+            match (annotation.bbox().zip(annotation.corners()), category(id)) {
                 _ if annotation.is_crowd() => gatherer.note(Kind::CrowdRegion, None, name.clone()),
                 (None, _) => {
-                    gatherer.note(Kind::BadRow, None, format!("{name}: an annotation has no `bbox` of four numbers"))
+                    let detail = format!("{name}: an annotation has no `bbox` of four numbers, and no polygon");
+                    gatherer.note(Kind::BadRow, None, detail)
                 }
                 (_, None) => {
                     gatherer.note(Kind::BadRow, None, format!("{name}: category_id {id} is not in `categories`"))
                 }
-                (Some(bbox @ [x, y, width, height]), Some(index)) => {
-                    let corners = normalise([x, y, x + width, y + height], frame);
-                    let row = Row { class: Class::Category(index), line: None, corners, polygon: Box::default() };
-                    gatherer.add(row, || format!("{name}: bbox {bbox:?}"));
+                (Some((bbox, corners)), Some(index)) => {
+                    if annotation.outlined {
+                        gatherer.note(Kind::Polygon, None, name.clone());
+                    }
+                    let object = Object { class: Class::Category(index), line: None, corners, polygon: Vec::new() };
+                    gatherer.add_object(object, frame, || format!("{name}: bbox {bbox:?}"));
                 }
             }
         }
@@ -146,80 +175,25 @@ impl Image {
     }
 }
 
-/// Exporters write numbers as integers, floats, strings and booleans alike.
-enum Scalar {
-    Whole(i64),
-    Real(f64),
-    Text(String),
-}
-
-impl<'de> Deserialize<'de> for Scalar {
-    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor;
-        impl de::Visitor<'_> for Visitor {
-            type Value = Scalar;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-                formatter.write_str("a number or a string")
-            }
-
-            fn visit_bool<E>(self, value: bool) -> Result<Scalar, E> {
-                Ok(Scalar::Whole(value.into()))
-            }
-
-            fn visit_i64<E>(self, value: i64) -> Result<Scalar, E> {
-                Ok(Scalar::Whole(value))
-            }
-
-            fn visit_u64<E>(self, value: u64) -> Result<Scalar, E> {
-                Ok(value.try_into().map_or_else(|_| Scalar::Text(value.to_string()), Scalar::Whole))
-            }
-
-            fn visit_f64<E>(self, value: f64) -> Result<Scalar, E> {
-                Ok(if value as i64 as f64 == value { Scalar::Whole(value as i64) } else { Scalar::Real(value) })
-            }
-
-            fn visit_str<E>(self, value: &str) -> Result<Scalar, E> {
-                Ok(Scalar::Text(value.to_owned()))
-            }
-        }
-        deserializer.deserialize_any(Visitor)
+impl Annotation {
+    pub fn id(&self) -> i64 {
+        if let Some(Scalar::Whole(id)) = self.id { id } else { -1 }
     }
-}
 
-#[derive(Clone, Copy)]
-struct Number(f64);
-
-impl<'de> Deserialize<'de> for Number {
-    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Scalar::deserialize(deserializer)? {
-            Scalar::Whole(value) => Ok(Self(value as f64)),
-            Scalar::Real(value) => Ok(Self(value)),
-            Scalar::Text(text) => number(&text)
-                .map(Self)
-                .ok_or_else(|| de::Error::custom(format!("`{}` is not a number", excerpt(&text)))),
-        }
+    /// Left, top, width and height, as written.
+    fn bbox(&self) -> Option<[f64; 4]> {
+        <[Number; 4]>::try_from(self.bbox.as_deref()?).ok().map(|values| values.map(|value| value.0))
     }
-}
 
-fn image_id<'de, D: de::Deserializer<'de>>(deserializer: D) -> Result<ImageId, D::Error> {
-    Ok(match Scalar::deserialize(deserializer)? {
-        Scalar::Whole(id) => ImageId::Number(id),
-        Scalar::Real(id) => ImageId::Text(id.to_string()),
-        Scalar::Text(id) => ImageId::Text(id),
-    })
-}
+    fn corners(&self) -> Option<[f64; 4]> {
+        self.bbox().map(|[x, y, width, height]| [x, y, x + width, y + height])
+    }
 
-fn name<'de, D: de::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    image_id(deserializer).map(|name| name.to_string().trim().to_owned())
-}
+    fn lacks_box(&self) -> bool {
+        self.bbox.as_ref().is_none_or(Vec::is_empty)
+    }
 
-fn whole<'de, D: de::Deserializer<'de>>(deserializer: D) -> Result<i64, D::Error> {
-    match image_id(deserializer)? {
-        ImageId::Number(id) => Ok(id),
-        ImageId::Text(text) => text
-            .trim()
-            .parse()
-            .map_err(|_| de::Error::custom(format!("the id `{}` is not a whole number", excerpt(&text)))),
+    pub fn is_crowd(&self) -> bool {
+        self.iscrowd.is_some_and(|flag| flag.0 != 0.0)
     }
 }

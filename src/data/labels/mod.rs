@@ -1,6 +1,9 @@
 //! Label files. Each format's reader gives the same [`Rows`], with boxes clipped to the image.
 
 pub mod coco;
+pub mod csv;
+mod json;
+pub mod labelme;
 pub mod voc;
 pub mod yolo;
 
@@ -17,6 +20,8 @@ pub const FILE_LIMIT: u64 = 32 << 20;
 pub const MAX_BOXES: usize = 20_000;
 /// Overhang up to this share of the image comes from rounding, and is not reported.
 const ROUNDING: f32 = 1e-4;
+/// A box whose corners are all within this is no box in pixels.
+const FRACTIONS_UP_TO: f64 = 1.5;
 
 /// A class as the file gives it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -61,6 +66,50 @@ impl Rows {
     fn too_many() -> Self {
         Self::refused(None, format!("more than the limit of {MAX_BOXES} boxes in one image; cut the image into tiles"))
     }
+
+    /// The same, in a file of many images.
+    fn too_many_in(image: &str) -> Self {
+        let mut refusal = Self::too_many();
+        refusal.notes[0].detail.insert_str(0, &format!("{image}: "));
+        refusal
+    }
+}
+
+/// A label of a format that counts in pixels.
+#[derive(Clone)]
+struct Object {
+    class: Class,
+    line: Option<u32>,
+    corners: [f64; 4],
+    polygon: Vec<[f64; 2]>,
+}
+
+/// What the coordinates of one image's [`Object`]s mean.
+#[derive(Clone, Copy)]
+struct Frame {
+    /// The width and height that pixels are counted in.
+    size: [f64; 2],
+    /// The file gives fractions of the image instead.
+    fractions: bool,
+}
+
+/// The corners of the box around these points.
+fn bounds(points: &[[f64; 2]]) -> [f64; 4] {
+    let boxes = points.iter().map(|&[x, y]| [x, y, x, y]);
+    boxes.reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1]), a[2].max(b[2]), a[3].max(b[3])]).unwrap_or_default()
+}
+
+fn is_fraction(corners: [f64; 4]) -> bool {
+    corners.iter().all(|value| value.abs() <= FRACTIONS_UP_TO)
+}
+
+/// Whether most of a file's boxes are fractions. Zeros and ones alone may be placeholders, and prove nothing.
+fn are_fractions(boxes: impl Iterator<Item = [f64; 4]>) -> bool {
+    let vote = |corners: [f64; 4]| match is_fraction(corners) {
+        true => i64::from(corners.iter().any(|value| value.fract() != 0.0)),
+        false => -1,
+    };
+    boxes.map(vote).sum::<i64>() > 0
 }
 
 /// Gathers one image's rows, clipping or dropping the faulty ones.
@@ -96,9 +145,34 @@ impl Gatherer {
         }
     }
 
+    /// Like [`Self::add`], for a label that is not normalised yet.
+    fn add_object(
+        &mut self,
+        Object { class, line, corners, polygon }: Object,
+        frame: Frame,
+        shown: impl Fn() -> String,
+    ) {
+        let [width, height] = if frame.fractions && is_fraction(corners) {
+            self.note(Kind::FractionalBox, line, shown());
+            [1.0; 2]
+        } else if are_fractions([corners].into_iter()) {
+            return self.note(Kind::EmptyBox, line, shown() + " (in fractions of the image?)");
+        } else {
+            frame.size
+        };
+        let normalised = |[x, y]: [f64; 2]| [(x / width) as f32, (y / height) as f32];
+        let ([x1, y1], [x2, y2]) = (normalised([corners[0], corners[1]]), normalised([corners[2], corners[3]]));
+        let polygon = polygon.into_iter().map(normalised).collect();
+        self.add(Row { class, line, corners: [x1, y1, x2, y2], polygon }, shown);
+    }
+
+    fn frame(&mut self, stated: [Option<f64>; 2], actual: Size, name: &str, fractions: bool) -> Frame {
+        Frame { size: self.frame_size(stated, actual, name), fractions }
+    }
+
     /// What pixel coordinates are divided by: the size that the annotation states, since images are often
     /// resized after labelling, else the image's own.
-    fn frame(&mut self, stated: [Option<f64>; 2], actual: Size, name: &str) -> [f64; 2] {
+    fn frame_size(&mut self, stated: [Option<f64>; 2], actual: Size, name: &str) -> [f64; 2] {
         let own = [actual.width as f64, actual.height as f64];
         let [Some(width), Some(height)] = stated.map(|side| side.filter(|side| *side >= 1.0)) else { return own };
         if [width, height] == own {
@@ -113,10 +187,6 @@ impl Gatherer {
         self.note(Kind::SizeMismatch, None, sizes);
         [width, height]
     }
-}
-
-fn normalise([x1, y1, x2, y2]: [f64; 4], [width, height]: [f64; 2]) -> [f32; 4] {
-    [x1 / width, y1 / height, x2 / width, y2 / height].map(|value| value as f32)
 }
 
 /// A finite number in any notation: with a decimal comma, a typographic minus, full-width digits or a percent sign.

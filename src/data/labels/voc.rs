@@ -1,10 +1,11 @@
 //! Pascal VOC XML: one file per image, with boxes in pixels.
 
+use encoding_rs::{Encoding, UTF_8};
 use quick_xml::Reader;
 use quick_xml::escape::resolve_xml_entity;
 use quick_xml::events::Event;
 
-use super::{Class, Gatherer, MAX_BOXES, Row, Rows, normalise, number};
+use super::{Class, Gatherer, MAX_BOXES, Rows, are_fractions, bounds, number};
 use crate::data::problems::{Kind, excerpt};
 use crate::geometry::Size;
 
@@ -24,6 +25,14 @@ struct Annotation {
     objects: Vec<Object>,
 }
 
+/// The encoding that the file declares. UTF-8 and UTF-16 are left out: editors keep those words whatever they save.
+pub fn declared_encoding(bytes: &[u8]) -> Option<&'static Encoding> {
+    let start = String::from_utf8_lossy(&bytes[..bytes.len().min(256)]);
+    let Ok(Event::Decl(declaration)) = Reader::from_str(start.trim_start()).read_event() else { return None };
+    let encoding = Encoding::for_label(declaration.encoding()?.ok()?.as_bytes())?;
+    (encoding.output_encoding() != UTF_8).then_some(encoding)
+}
+
 /// `size` is the upright image's.
 pub fn parse(text: &str, size: Size) -> Rows {
     let annotation = match read(text) {
@@ -31,20 +40,19 @@ pub fn parse(text: &str, size: Size) -> Rows {
         Err(refusal) => return refusal,
     };
     let mut gatherer = Gatherer::default();
-    let frame = gatherer.frame(annotation.size, size, "the image");
-    for Object { line, name, corners } in annotation.objects {
+    // Some tools write the corners in the order in which they were dragged.
+    let corners_of =
+        |Object { corners: [x1, y1, x2, y2], .. }: &Object| Some(bounds(&[[(*x1)?, (*y1)?], [(*x2)?, (*y2)?]]));
+    let fractions = are_fractions(annotation.objects.iter().filter_map(corners_of));
+    let frame = gatherer.frame(annotation.size, size, "the image", fractions);
+    for object in annotation.objects {
+        let (corners, Object { line, name, .. }) = (corners_of(&object), object);
         match corners {
             _ if name.is_empty() => gatherer.note(Kind::BadRow, Some(line), "an <object> has no <name>".into()),
-            [Some(x1), Some(y1), Some(x2), Some(y2)] => {
-                // Some tools write the corners in the order in which they were dragged.
-                let corners = normalise([x1.min(x2), y1.min(y2), x1.max(x2), y1.max(y2)], frame);
-                let row = Row {
-                    class: Class::Name(name.as_str().into()),
-                    line: Some(line),
-                    corners,
-                    polygon: Box::default(),
-                };
-                gatherer.add(row, || format!("{} at {x1}, {y1}, {x2}, {y2}", excerpt(&name)));
+            Some(corners @ [x1, y1, x2, y2]) => {
+                let class = Class::Name(name.as_str().into());
+                let object = super::Object { class, line: Some(line), corners, polygon: Vec::new() };
+                gatherer.add_object(object, frame, || format!("{} at {x1}, {y1}, {x2}, {y2}", excerpt(&name)));
             }
             _ => {
                 let detail = format!("`{}` needs a <bndbox> with numbers for {}", excerpt(&name), CORNERS.join(", "));
@@ -133,6 +141,7 @@ impl Annotation {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::data::labels::Row;
 
     const SIZE: Size = Size::new(200, 100);
 

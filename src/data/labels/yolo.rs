@@ -8,7 +8,8 @@ use crate::geometry::{Normalised, Rect};
 const PIXELS_FROM: f64 = 2.0;
 const MAX_ROW_BYTES: usize = 1 << 20;
 
-pub fn parse(text: &str) -> Rows {
+/// `keypoints` is how many numbers follow the box in a pose dataset's rows.
+pub fn parse(text: &str, keypoints: Option<usize>) -> Rows {
     let mut gatherer = Gatherer::default();
     let content = text.lines().map(|row| row.split('#').next().unwrap_or(row));
     let mut rows = content.zip(1..).filter(|(row, _)| !row.chars().all(|c| c == ',' || is_separator(c))).peekable();
@@ -27,7 +28,7 @@ pub fn parse(text: &str) -> Rows {
             continue;
         }
         started = true;
-        if let Err(cause) = read_row(row, &fields, Some(line), &mut gatherer) {
+        if let Err(cause) = read_row(row, &fields, Some(line), keypoints, &mut gatherer) {
             gatherer.note(Kind::BadRow, Some(line), format!("`{}`: {cause}", excerpt(row)));
         }
     }
@@ -54,7 +55,13 @@ fn fields(row: &str) -> Vec<&str> {
     fields
 }
 
-fn read_row(row: &str, fields: &[&str], line: Option<u32>, gatherer: &mut Gatherer) -> Result<(), String> {
+fn read_row(
+    row: &str,
+    fields: &[&str],
+    line: Option<u32>,
+    keypoints: Option<usize>,
+    gatherer: &mut Gatherer,
+) -> Result<(), String> {
     if fields.len() > 6 && !row.contains('.') && !row.trim().contains(is_separator) {
         return Err("commas are both separators and decimal marks here; write `0 0.5 0.5 0.2 0.2`".into());
     }
@@ -68,12 +75,28 @@ fn read_row(row: &str, fields: &[&str], line: Option<u32>, gatherer: &mut Gather
     };
     let values = rest.iter().map(|field| number(field).ok_or_else(|| format!("`{}` is not a number", excerpt(field))));
     let mut values = values.collect::<Result<Vec<_>, _>>()?;
+    match keypoints {
+        Some(count) if values.len() == 4 + count => {
+            values.truncate(4);
+            gatherer.note(Kind::Keypoints, line, String::new());
+        }
+        Some(count) if values.len() > 4 => {
+            return Err(format!("{} numbers follow the box, but `kpt_shape` makes that {count}", values.len() - 4));
+        }
+        None if has_visibilities(&values[4..]) => {
+            return Err("keypoints seem to follow the box; say so with `kpt_shape: [COUNT, 3]` in data.yaml".into());
+        }
+        Some(_) | None => {}
+    }
     if values.len() == 5 {
         values.pop();
         gatherer.note(Kind::ConfidenceColumn, line, excerpt(row));
     }
     if values.len() % 2 == 1 {
-        return Err(format!("{} coordinates, but a box has 4 and a polygon has pairs", values.len()));
+        return Err(format!(
+            "{} coordinates, but a box has 4 and a polygon has pairs; keypoints need `kpt_shape` in data.yaml",
+            values.len()
+        ));
     }
     if values.iter().any(|value| *value > PIXELS_FROM) {
         gatherer.note(Kind::PixelCoordinates, line, excerpt(row));
@@ -88,9 +111,33 @@ fn read_row(row: &str, fields: &[&str], line: Option<u32>, gatherer: &mut Gather
     Ok(())
 }
 
+/// Whether these are triples that end in COCO's 0, 1 or 2. No polygon has a 2.
+fn has_visibilities(values: &[f64]) -> bool {
+    let (triples, rest) = values.as_chunks::<3>();
+    let flags = || triples.iter().map(|triple| triple[2]);
+    rest.is_empty() && flags().all(|flag| [0.0, 1.0, 2.0].contains(&flag)) && flags().any(|flag| flag == 2.0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(text: &str) -> Rows {
+        super::parse(text, None)
+    }
+
+    #[test]
+    fn declared_keypoints_are_dropped_and_their_box_is_kept() {
+        for (tail, count) in [("0.1 0.1 0.9 0.9", 4), ("0.1 0.1 2", 3), ("0.1 0.1 2 0 0 0", 6)] {
+            let found = super::parse(&format!("0 0.5 0.5 0.5 0.25 {tail}"), Some(count));
+            assert_eq!(
+                (found.rows[0].corners, notes(&found)),
+                ([0.25, 0.375, 0.75, 0.625], vec![(Kind::Keypoints, 1)])
+            );
+        }
+        let short = super::parse("0 0.5 0.5 0.5 0.25 0.1 0.1", Some(4));
+        assert!(short.rows.is_empty() && short.notes[0].detail.contains("`kpt_shape` makes that 4"), "{short:?}");
+    }
 
     fn notes(rows: &Rows) -> Vec<(Kind, u32)> {
         rows.notes.iter().map(|note| (note.kind, note.line.unwrap_or(0))).collect()
@@ -146,6 +193,7 @@ mod tests {
             ("0 0.5 nan 0.2 0.2", "`nan` is not a number"),
             ("0,0.5,,0.5,0.2,0.2", "is not a number"),
             ("0 0.1 0.1 0.2 0.2 0.3 0.1 0.5", "pairs"),
+            ("0 0.5 0.5 0.2 0.2 0.4 0.4 2 0.6 0.6 1", "kpt_shape"),
             ("not labels", "2 columns"),
         ] {
             let found = parse(row);

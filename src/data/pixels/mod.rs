@@ -1,13 +1,18 @@
 //! Image files and their pixels: checking, decoding and resizing. Training, validation and detection share all three.
 
 mod decode;
-mod palette;
+mod depth;
+mod fault;
 mod probe;
+mod rare_jpeg;
 mod resize;
+mod tiff;
 
 use std::path::Path;
+use std::sync::Once;
 
 pub use decode::Decoder;
+pub use fault::Fault;
 use image::RgbImage;
 pub use probe::{Probe, probe};
 pub use resize::{Filter, Resizer};
@@ -120,11 +125,17 @@ pub fn is_image(path: &Path) -> bool {
     has_extension(path, &["jpg", "jpeg", "jpe", "jfif", "mpo", "png", "bmp", "tif", "tiff", "webp"])
 }
 
-/// Reads an image of any supported kind as upright 8-bit RGB.
+/// Reads an image of any supported kind as upright 8-bit RGB. The first deep one gets a notice.
 pub fn load_image(path: &Path) -> Result<RgbImage> {
     let unusable =
         |cause| Error::input(format!("{}: {cause}; use a whole JPEG, PNG, BMP, TIFF or WebP file", path.display()));
-    decode::upright(path).map_err(unusable)
+    let picture = decode::upright(path).map_err(unusable)?;
+    if picture.deep {
+        static NOTICE: Once = Once::new();
+        let rule = "each is scaled to 8 bits from the range that it uses, as in training";
+        NOTICE.call_once(|| tracing::warn!("{}: a 16-bit or other deep image; {rule}", path.display()));
+    }
+    Ok(picture.image)
 }
 
 /// The RGB bytes of the network's input for this image.

@@ -1,4 +1,5 @@
-//! What a scan learns of an image from its two ends. Only TIFF, and a file that looks cut off, is decoded.
+//! What a scan learns of an image from its two ends. Only TIFF, a rare kind of JPEG and a file that looks cut
+//! off are decoded.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -6,7 +7,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::decode::{Fault, guarded, open, open_jpeg, read_file, turned, upright};
+use super::decode::{JPEG_START, guarded, is_deep, open, open_jpeg, read_file, turned, upright};
+use super::{Fault, tiff};
 use crate::geometry::Size;
 
 const MIN_SIDE: usize = 10;
@@ -20,6 +22,8 @@ pub struct Probe {
     height: u32,
     /// It ends early, but what there is can be decoded.
     pub cut_off: bool,
+    /// It has more than 8 bits a sample.
+    pub deep: bool,
     /// Equal for copies of one file, and seldom for others.
     pub fingerprint: u64,
 }
@@ -68,24 +72,31 @@ impl Ends {
 }
 
 pub fn probe(path: &Path) -> Result<Probe, Fault> {
-    let file = File::open(path).map_err(|cause| cause.to_string())?;
-    let ends = Ends::of(&file).map_err(|cause| cause.to_string())?;
+    // Opening a named pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
+        return Err("it is not a regular file".into());
+    }
+    let file = File::open(path)?;
+    let ends = Ends::of(&file)?;
     if ends.head.starts_with(b"version ") {
         return Err("it is a Git LFS pointer, so run `git lfs pull`".into());
     } else if ends.length == 0 {
         return Err("the file is empty".into());
     }
-    let (is_jpeg, mut reader) = (ends.head.starts_with(&[0xff, 0xd8]), BufReader::new(file));
-    let size = guarded(|| match is_jpeg {
-        true => open_jpeg(&mut reader).map(|(_, size, orientation)| turned(size, orientation)),
+    let (is_jpeg, mut reader) = (ends.head.starts_with(&JPEG_START), BufReader::new(file));
+    let decoded = || {
+        let picture = upright(path)?;
+        Ok((Size::new(picture.image.width() as usize, picture.image.height() as usize), picture.deep))
+    };
+    let (size, deep) = guarded(|| match is_jpeg {
+        true => open_jpeg(&mut reader)
+            .map_or_else(|_| decoded(), |(_, size, orientation)| Ok((turned(size, orientation), false))),
         // A TIFF file cannot be told whole by its ends.
-        false if matches!(ends.head[..], [b'I', b'I', ..] | [b'M', b'M', ..]) => {
-            upright(path).map(|image| Size::new(image.width() as usize, image.height() as usize))
-        }
-        false => open(&mut reader).map(|(_, size, orientation)| turned(size, orientation)),
+        false if tiff::is_tiff(&ends.head) => decoded(),
+        false => open(&mut reader).map(|(decoder, size, orientation)| (turned(size, orientation), is_deep(&decoder))),
     })?;
     if size.width.min(size.height) < MIN_SIDE {
-        return Err(format!("it is {}x{}, but each side must have {MIN_SIDE} pixels", size.width, size.height));
+        return Err(format!("it is {}x{}, but each side must have {MIN_SIDE} pixels", size.width, size.height).into());
     }
     let mut cut_off = false;
     if !ends.look_whole() {
@@ -97,9 +108,9 @@ pub fn probe(path: &Path) -> Result<Probe, Fault> {
             cut_off = !bytes.get(scan..).unwrap_or_default().windows(2).any(|marker| marker == JPEG_END);
         }
         if cut_off || !is_jpeg {
-            upright(path).map_err(|cause| format!("it is cut off or damaged: {cause}"))?;
+            drop(upright(path).map_err(|cause| format!("it is cut off or damaged: {cause}"))?);
         }
     }
     let fingerprint = fingerprint(&ends.tail, ends.length);
-    Ok(Probe { width: size.width as u32, height: size.height as u32, cut_off, fingerprint })
+    Ok(Probe { width: size.width as u32, height: size.height as u32, cut_off, deep, fingerprint })
 }

@@ -68,7 +68,9 @@ fn every_kind_of_image_loads_alike_whatever_its_name() {
         assert_shows(saved(&encoded(image, format)).path(), size, [RED, BLUE, BLUE, BLUE]);
     }
     let fixtures = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/images");
-    for name in ["palette.png", "palette.tif", "cmyk.jpg", "cmyk.tif", "progressive.jpg", "rgb.jpg"] {
+    let usual = ["palette.png", "palette.tif", "cmyk.jpg", "cmyk.tif", "progressive.jpg", "rgb.jpg"];
+    let rare = ["arithmetic.jpg", "lzw-tiles.tif", "planar-tiles.tif", "ycbcr-jpeg.tif", "big.tif", "palette4.tif"];
+    for name in usual.into_iter().chain(rare) {
         assert_shows(&fixtures.join(name), size, [RED, BLUE, BLUE, BLUE]);
     }
     let grey = image.to_luma8();
@@ -76,6 +78,34 @@ fn every_kind_of_image_loads_alike_whatever_its_name() {
     for format in [ImageFormat::Png, ImageFormat::Jpeg] {
         assert_shows(saved(&encoded(&grey.clone().into(), format)).path(), size, [light, dark, dark, dark]);
     }
+}
+
+#[test]
+fn twelve_bits_in_a_16_bit_file_load_at_full_brightness_and_are_noticed() {
+    let mut twelve = flag(32, 16).into_rgb16();
+    twelve.iter_mut().for_each(|sample| *sample >>= 4);
+    for format in [ImageFormat::Png, ImageFormat::Tiff] {
+        let file = saved(&encoded(&twelve.clone().into(), format));
+        assert_shows(file.path(), Size::new(32, 16), [RED, BLUE, BLUE, BLUE]);
+        assert!(probe(file.path()).unwrap().deep);
+        assert!(!probe(saved(&encoded(&flag(32, 16), format)).path()).unwrap().deep);
+    }
+}
+
+#[test]
+fn a_kind_that_nothing_reads_is_unsupported_and_a_broken_file_is_not() {
+    let tiff = encoded(&noise(64, 64), ImageFormat::Tiff);
+    let mut lerc = tiff.clone();
+    let compression = lerc.windows(8).rposition(|entry| entry == [3, 1, 3, 0, 1, 0, 0, 0]).unwrap() + 8;
+    lerc[compression..compression + 2].copy_from_slice(&34887_u16.to_le_bytes());
+    let mut hierarchical = encoded(&flag(16, 16), ImageFormat::Jpeg);
+    let frame = hierarchical.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+    hierarchical[frame + 1] = 0xc5;
+    for bytes in [&lerc[..], &hierarchical[..], b"GIF89a and more", b"\0\0\0\x18ftypheic"] {
+        let fault = probe(saved(bytes).path()).unwrap_err();
+        assert!(fault.unsupported && !fault.to_string().contains("damaged"), "{fault}");
+    }
+    assert!(!probe(saved(&tiff[..tiff.len() / 2]).path()).unwrap_err().unsupported);
 }
 
 #[test]
@@ -127,7 +157,7 @@ fn an_unusable_image_says_why() {
         (b"", "empty"),
         (b"version https://git-lfs", "git lfs pull"),
     ] {
-        let fault = probe(saved(bytes).path()).unwrap_err();
+        let fault = probe(saved(bytes).path()).unwrap_err().to_string();
         assert!(fault.contains(cause), "{fault}");
     }
     assert!(load_image(saved(&giant).path()).unwrap_err().to_string().contains("limit"));

@@ -12,15 +12,22 @@ use crate::data::{DataConfig, Dataset, Sample, Split, Task};
 /// Augmentation drops a box unless both sides are over this many pixels.
 pub const SMALLEST_SIDE: f32 = 2.0;
 
-pub fn audit(dataset: &Dataset, config: &DataConfig, finder: &Finder, problems: &mut Problems) {
-    let split = |task| dataset.splits.iter().find(|(loaded, _)| *loaded == task).map(|(_, split)| split);
-    if let (Some(train), Some(val)) = (split(Task::Train), split(Task::Val)) {
+fn split(dataset: &Dataset, task: Task) -> Option<&Split> {
+    dataset.splits.iter().find(|(loaded, _)| *loaded == task).map(|(_, split)| &**split)
+}
+
+/// What shows only once both splits of a run are read.
+pub fn across_splits(dataset: &Dataset, finder: &Finder, problems: &mut Problems) {
+    if let (Some(train), Some(val)) = (split(dataset, Task::Train), split(dataset, Task::Val)) {
         shared_images(train, val, problems);
         for path in finder.unused() {
             problems.add(Kind::UnusedLabelFile, &path, None, "");
         }
     }
-    if let Some(train) = split(Task::Train).filter(|train| train.boxes() > 0) {
+}
+
+pub fn empty_classes(dataset: &Dataset, config: &DataConfig, problems: &mut Problems) {
+    if let Some(train) = split(dataset, Task::Train).filter(|train| train.boxes() > 0) {
         let line = config.line(&["names"]);
         let counts = train.class_counts(dataset.names.len());
         for (class, name) in dataset.names.iter().enumerate().filter(|(class, _)| counts[*class] == 0) {

@@ -13,7 +13,7 @@ use crate::data::pixels::Probe;
 use crate::types::{atomic, folders};
 
 /// Raised whenever a [`Record`] or the way to read one changes.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The coarsest step of a file's time (FAT's). A file this young could change again without a trace.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
@@ -50,10 +50,10 @@ pub struct ScanCache {
 }
 
 impl ScanCache {
-    /// A missing or damaged cache is an empty one.
-    pub fn open(entries: &[PathBuf], fraction: f64) -> Self {
+    /// `key` is all that the records depend on besides their files. A missing or damaged cache is an empty one.
+    pub fn open(key: impl Hash) -> Self {
         let mut hasher = Xxh3::new();
-        (VERSION, env!("CARGO_PKG_VERSION"), entries, fraction.to_bits()).hash(&mut hasher);
+        (VERSION, env!("CARGO_PKG_VERSION"), key).hash(&mut hasher);
         let path = folders::cache_dir().join("scans").join(format!("{:016x}.scan", hasher.finish()));
         let bytes = std::fs::read(&path).unwrap_or_default();
         let intact =

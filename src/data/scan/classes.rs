@@ -10,29 +10,59 @@ use crate::data::labels::Class;
 use crate::data::problems::{Kind, Problems, excerpt};
 use crate::error::Result;
 
+/// The names of the classes.
+#[derive(Default)]
+pub struct Names {
+    pub list: Vec<String>,
+    /// They were gathered from labels that name their classes, so no id in a text file can mean one.
+    pub gathered: bool,
+}
+
 /// The description's `names`; else the COCO categories, a `classes.txt`, the names in the labels, or `nc` numbers.
+/// `lists` are the files like `classes.txt`, and only those in `deciding` may give the names.
 pub fn names(
     config: &DataConfig,
     splits: &[&RawSplit],
     lists: &[PathBuf],
+    deciding: &[PathBuf],
     problems: &mut Problems,
-) -> Result<Vec<String>> {
+) -> Result<Names> {
     let lists: Vec<_> = lists.iter().filter_map(|path| Some((path, read_name_list(path).ok()?))).collect();
+    let deciding: HashSet<_> = deciding.iter().collect();
+    let deciding: Vec<_> = lists.iter().filter(|(path, names)| deciding.contains(path) && !names.is_empty()).collect();
+    let rows = || splits.iter().flat_map(|split| &split.items).flat_map(|item| &item.labels.rows);
+    let has_ids = rows().any(|row| matches!(row.class, Class::Index(_)));
     let from_categories = || {
         let mut seen = HashSet::new();
         let all = splits.iter().flat_map(|split| &split.categories).map(|category| &category.name);
         all.filter(|name| seen.insert(*name)).cloned().collect()
     };
-    let from_list = || lists.first().map(|(_, names)| names.clone()).unwrap_or_default();
+    let from_list = || deciding.first().map(|(_, names)| names.clone()).unwrap_or_default();
     let from_labels = || {
-        let rows = splits.iter().flat_map(|split| &split.items).flat_map(|item| &item.labels.rows);
-        let named = rows.filter_map(|row| if let Class::Name(name) = &row.class { Some(&**name) } else { None });
+        let named = rows().filter_map(|row| if let Class::Name(name) = &row.class { Some(&**name) } else { None });
         named.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
     };
     let from_count = || (0..config.nc.unwrap_or(0).min(MAX_CLASSES + 1)).map(|class| class.to_string()).collect();
     let given = || config.names.clone().unwrap_or_default();
-    let sources: [&dyn Fn() -> Vec<String>; 5] = [&given, &from_categories, &from_list, &from_labels, &from_count];
-    let Some(names) = sources.iter().map(|source| source()).find(|names| !names.is_empty()) else {
+    let mut sources: [(&dyn Fn() -> Vec<String>, bool); 5] =
+        [(&given, false), (&from_categories, true), (&from_list, false), (&from_labels, true), (&from_count, false)];
+    if has_ids {
+        // Ids count in the list that came with them.
+        sources.swap(1, 2);
+        let differ = |a: &[String], b: &[String]| a.iter().zip(b).any(|(a, b)| a != b);
+        if let (None, Some(((first, names), rest))) = (&config.names, deciding.split_first())
+            && let Some((other, _)) = rest.iter().find(|(_, listed)| differ(listed, names))
+        {
+            let cure = "make the ids of all labels agree, and list the classes in `names`";
+            return Err(config.error(
+                &[],
+                format!("{} and {} number the classes differently; {cure}", first.display(), other.display()),
+            ));
+        }
+    }
+    let Some((names, gathered)) =
+        sources.iter().map(|(source, gathered)| (source(), *gathered)).find(|(names, _)| !names.is_empty())
+    else {
         return Err(
             config.error(&["names"], "no `names`; list the classes in the order of their ids: `names: [cat, dog]`")
         );
@@ -55,12 +85,21 @@ pub fn names(
             format_args!("class {class} is {theirs} here, but {ours} in `names`"),
         );
     }
-    Ok(names)
+    let (line, mut first) = (config.line(&["names"]), HashMap::new());
+    for (class, name) in names.iter().enumerate() {
+        let earlier = *first.entry(name).or_insert(class);
+        if earlier != class {
+            let detail = format_args!("classes {earlier} and {class} are both `{}`", excerpt(name));
+            problems.add(Kind::RepeatedName, &config.origin, line, detail);
+        }
+    }
+    Ok(Names { list: names, gathered })
 }
 
 /// Maps the classes of one split to indices.
 pub struct Classes<'a> {
     count: usize,
+    takes_ids: bool,
     exact: HashMap<&'a str, u32>,
     folded: HashMap<String, u32>,
     /// For each of the split's COCO categories.
@@ -68,11 +107,17 @@ pub struct Classes<'a> {
 }
 
 impl<'a> Classes<'a> {
-    pub fn new(names: &'a [String], split: &RawSplit, problems: &mut Problems) -> Self {
+    pub fn new(Names { list: names, gathered }: &'a Names, split: &RawSplit, problems: &mut Problems) -> Self {
         // Reversed, so that the first of two equal names wins.
         let numbered = || names.iter().enumerate().rev().map(|(class, name)| (name.as_str(), class as u32));
         let folded = numbered().map(|(name, class)| (name.to_lowercase(), class)).collect();
-        let mut classes = Self { count: names.len(), exact: numbered().collect(), folded, categories: Vec::new() };
+        let mut classes = Self {
+            count: names.len(),
+            takes_ids: !gathered,
+            exact: numbered().collect(),
+            folded,
+            categories: Vec::new(),
+        };
         classes.categories = split.categories.iter().map(|category| classes.named(&category.name)).collect();
         // Names that all differ are a translation, and only their order can match them.
         if let [file] = &split.coco_files[..]
@@ -96,7 +141,7 @@ impl<'a> Classes<'a> {
 
     pub fn index(&self, class: &Class) -> Option<u32> {
         match class {
-            Class::Index(index) => Some(*index).filter(|index| (*index as usize) < self.count),
+            Class::Index(index) => Some(*index).filter(|index| self.takes_ids && (*index as usize) < self.count),
             Class::Name(name) => self.named(name),
             Class::Category(category) => self.categories[*category as usize],
         }
@@ -106,7 +151,7 @@ impl<'a> Classes<'a> {
     pub fn category_ids(&self, split: &RawSplit) -> Vec<i64> {
         let Some(last) = split.categories.iter().map(|category| category.id).max() else { return Vec::new() };
         let mut ids: Vec<_> = (1..=self.count as i64).map(|step| last.saturating_add(step)).collect();
-        // Roboflow lists an unused group first, sometimes under a class's name, so the later of two wins.
+        // Of two categories with one name, the later wins.
         for (category, class) in split.categories.iter().zip(&self.categories) {
             if let Some(class) = class {
                 ids[*class as usize] = category.id;
