@@ -6,8 +6,8 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 /// yolov5x6 with all its training state has about 100,000.
-const MAX_VALUES: usize = 2_000_000;
-const MAX_DEPTH: usize = 48;
+pub const MAX_VALUES: usize = 2_000_000;
+pub const MAX_DEPTH: usize = 48;
 
 pub enum Value<'a> {
     /// Nil, a boolean or a number.

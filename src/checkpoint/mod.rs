@@ -1,6 +1,7 @@
 //! Weight files: YOLOv5's `.pt`, which we only read, and our `.mpk`, which holds all it takes to predict or resume.
 
 mod message_pack;
+mod modules;
 mod mpk;
 mod pickle;
 mod pt;
@@ -9,13 +10,13 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 use crate::types::engine::State;
 use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
+use crate::types::weights::{Weights, first_non_finite};
 use crate::types::{atomic, text};
 
 /// The largest model, yolov5x6, takes 2.8 GB with all of Adam's state.
@@ -89,7 +90,7 @@ pub fn load_for_transfer(path: &Path) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-/// Writes an `.mpk` file atomically and durably. Weights that are not finite are refused.
+/// Writes an `.mpk` file atomically and durably. What [`load`] would refuse is not written.
 pub fn save(
     path: &Path,
     spec: &ModelSpec,
@@ -97,6 +98,17 @@ pub fn save(
     weights: &Weights,
     training: Option<(&State, &serde_json::Value)>,
 ) -> Result<()> {
+    atomic::replace(path, writer(path, spec, names, weights, training)?)
+}
+
+/// What [`save`] fills the file with. `path` names it in errors.
+pub fn writer<'a>(
+    path: &Path,
+    spec: &'a ModelSpec,
+    names: &'a [String],
+    weights: &'a Weights,
+    training: Option<(&'a State, &'a serde_json::Value)>,
+) -> Result<impl FnOnce(&mut dyn Write) -> io::Result<()> + use<'a>> {
     let refuse = |reason: String| Error::failed(format!("{}: not saved, because {reason}", path.display()));
     // Gradients are exempt: mixed precision may overflow them, and the next update then discards them.
     let state = training.iter().flat_map(|(it, _)| [&it.model, &it.ema, &it.first_moment, &it.second_moment]);
@@ -104,7 +116,7 @@ pub fn save(
         return Err(refuse(format!("{name} is not finite")));
     }
     let contents = mpk::Contents::new(spec, names, weights, training).map_err(refuse)?;
-    atomic::replace(path, |out| contents.write(out))
+    Ok(move |out: &mut dyn Write| contents.write(out))
 }
 
 impl Checkpoint {
@@ -113,12 +125,6 @@ impl Checkpoint {
         let training = self.training.as_ref().map(|training| (&training.state, &training.progress));
         save(path, &self.spec, &self.names, &self.weights, training)
     }
-}
-
-fn first_non_finite(weights: &Weights) -> Option<&String> {
-    // Not stopping early within a tensor lets the loop use vector instructions.
-    let finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
-    weights.iter().find(|(_, tensor)| !finite(&tensor.values)).map(|(name, _)| name)
 }
 
 fn read(path: &Path, prefer: Prefer) -> Result<Checkpoint, Fault> {

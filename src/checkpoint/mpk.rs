@@ -6,9 +6,9 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::message_pack::Value;
+use super::message_pack::{MAX_VALUES, Value};
 use super::record::{self, Record};
-use super::{Checkpoint, Fault, Training};
+use super::{Checkpoint, Fault, MAX_FILE_BYTES, Training};
 use crate::types::engine::State;
 use crate::types::spec::ModelSpec;
 use crate::types::weights::Weights;
@@ -84,7 +84,7 @@ impl<'a> Contents<'a> {
                 gradients: Record::new(&state.gradients)?,
             })
         });
-        Ok(Self {
+        let contents = Self {
             format_version: VERSION,
             written_by: concat!("yolotrain ", env!("CARGO_PKG_VERSION")),
             metadata: BURN_METADATA,
@@ -93,7 +93,33 @@ impl<'a> Contents<'a> {
             item: Record::new(weights)?,
             training: training.transpose()?,
             _b: PhantomData,
-        })
+        };
+        contents.check_limits(MAX_FILE_BYTES).map(|()| contents)
+    }
+
+    /// Refuses what the reader would.
+    pub(super) fn check_limits(&self, max_bytes: u64) -> Result<(), String> {
+        // For the keys and the plain entries of the outer maps.
+        const FRAME_VALUES: usize = 64;
+        let spec = serde_json::to_value(self.model).map_err(|cause| cause.to_string())?;
+        let mut values = FRAME_VALUES + json_values(&spec) + self.names.len() + self.item.values();
+        if let Some(it) = &self.training {
+            let records = [&it.model, &it.first_moment, &it.second_moment, &it.gradients].into_iter().chain(&it.ema);
+            values += json_values(it.progress) + records.map(Record::values).sum::<usize>();
+        }
+        if values > MAX_VALUES {
+            return Err(format!(
+                "its {values} values are over the limit of {MAX_VALUES}; use a model with fewer layers"
+            ));
+        }
+        let mut counter = Counter(CHECKSUM_KEY.len() as u64 + 8);
+        rmp_serde::encode::write_named(&mut counter, self).map_err(|cause| cause.to_string())?;
+        match counter.0 {
+            bytes if bytes > max_bytes => {
+                Err(format!("its {bytes} bytes are over the limit of {max_bytes}; use a smaller model"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Streams the tensors from where they lie, without a copy.
@@ -104,6 +130,28 @@ impl<'a> Contents<'a> {
         }
         sealer.put(CHECKSUM_KEY)?;
         sealer.out.write_all(&sealer.hasher.digest().to_be_bytes())
+    }
+}
+
+fn json_values(value: &serde_json::Value) -> usize {
+    1 + match value {
+        serde_json::Value::Array(items) => items.iter().map(json_values).sum(),
+        serde_json::Value::Object(entries) => entries.values().map(|value| 1 + json_values(value)).sum(),
+        _ => 0,
+    }
+}
+
+/// Counts bytes without looking at them.
+struct Counter(u64);
+
+impl Write for Counter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -42,6 +42,7 @@ fn read_model(root: Node, archive: &mut Archive, prefer: Prefer, origin: &str) -
     }
     let mut weights = Weights::new();
     collect(model, "", 0, archive, &mut weights)?;
+    super::modules::compare(model, &spec).map_err(Fault::Unsuitable)?;
     // A variance can overflow when YOLOv5 saves in half precision. Infinity there only means very large.
     for (_, variance) in weights.iter_mut().filter(|(name, _)| name.ends_with(".running_var")) {
         let overflowed = variance.values.iter_mut().filter(|value| **value == f32::INFINITY);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use super::message_pack::Value;
+use super::message_pack::{MAX_DEPTH, Value};
 use super::{MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS};
 use crate::types::weights::{HostTensor, Weights};
 
@@ -14,6 +14,9 @@ const _: () = assert!(cfg!(target_endian = "little"));
 /// BatchNorm's parameters: YOLOv5's name, then Burn's.
 const RENAMED: [(&str, &str); 2] = [(".bn.weight", ".bn.gamma"), (".bn.bias", ".bn.beta")];
 
+/// The most parts of a name. The maps around a record and within a tensor take the other levels.
+const MAX_PARTS: usize = MAX_DEPTH - 8;
+
 pub enum Record<'a> {
     Tensor { id: u64, tensor: &'a HostTensor },
     Module(BTreeMap<String, Record<'a>>),
@@ -21,11 +24,18 @@ pub enum Record<'a> {
 
 impl<'a> Record<'a> {
     pub fn new(weights: &'a Weights) -> Result<Self, String> {
+        if weights.len() > MAX_TENSORS {
+            return Err(format!("it is over the limit of {MAX_TENSORS} tensors"));
+        }
         let mut root = Self::Module(BTreeMap::new());
         for (name, tensor) in weights {
+            let stored = rename(name, RENAMED);
+            if stored.len() > MAX_NAME_BYTES || stored.split('.').count() > MAX_PARTS || tensor.shape.len() > MAX_RANK {
+                return Err(format!("{name} has too long a name or too many axes"));
+            }
             let clash = || format!("{name} names both a tensor and a module");
             let mut place = &mut root;
-            for part in rename(name, RENAMED).split('.') {
+            for part in stored.split('.') {
                 let Self::Module(members) = place else { return Err(clash()) };
                 place = members.entry(part.into()).or_insert_with(|| Self::Module(BTreeMap::new()));
             }
@@ -36,6 +46,17 @@ impl<'a> Record<'a> {
             *place = Self::Tensor { id: xxhash_rust::xxh3::xxh3_64(name.as_bytes()), tensor };
         }
         Ok(root)
+    }
+
+    /// The MessagePack values that this becomes, keys included, or a few more.
+    pub fn values(&self) -> usize {
+        match self {
+            Self::Tensor { tensor, .. } => 11 + tensor.shape.len(),
+            Self::Module(members) => {
+                let own = list_length(members).map_or(members.len() + 2, |length| length - members.len());
+                1 + own + members.values().map(Self::values).sum::<usize>()
+            }
+        }
     }
 }
 
@@ -84,8 +105,7 @@ fn list_length(members: &BTreeMap<String, Record>) -> Option<usize> {
 
 /// The little-endian bytes of `id` in unpadded base32hex, lower case.
 fn base32(id: u64) -> String {
-    let bits = u128::from(id.swap_bytes()) << 1;
-    (0..13).rev().filter_map(|digit| char::from_digit((bits >> (5 * digit)) as u32 & 31, 32)).collect()
+    data_encoding::BASE32_DNSSEC.encode(&id.to_le_bytes())
 }
 
 pub fn read(record: &Value) -> Result<Weights, String> {

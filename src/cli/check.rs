@@ -1,14 +1,13 @@
 //! The `check` subcommand: the scan that training runs, and all that it finds.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
 use super::download::{NetworkArgs, ensure_dataset};
 use crate::data::{DataConfig, Dataset, Problem, ScanOptions, Task};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::report::{Bar, printable};
 
 #[derive(clap::Args)]
@@ -63,21 +62,12 @@ pub fn run(args: Args) -> Result<()> {
         (*task, Counts { images: split.samples.len(), boxes: split.boxes(), backgrounds: split.backgrounds(), classes })
     });
     let summary = Summary { names: &dataset.names, splits: splits.collect(), problems: &dataset.problems };
-    let lines = if args.json {
-        vec![serde_json::to_string_pretty(&summary).expect("the summary is plain data")]
+    if args.json {
+        super::stdout::json(&summary)?;
     } else {
-        summary.lines().iter().flat_map(|text| text.split('\n')).map(printable).collect()
-    };
-    let mut out = std::io::stdout().lock();
-    let written = lines.iter().try_for_each(|line| writeln!(out, "{line}")).and_then(|()| out.flush());
-    dataset.verdict()?;
-    match written {
-        // Whoever closed the pipe has read enough of the table.
-        Err(cause) if args.json || cause.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Error::failed(format!("cannot write to standard output: {cause}; check where it leads")))
-        }
-        Ok(()) | Err(_) => Ok(()),
+        summary.lines().iter().flat_map(|text| text.split('\n')).for_each(|line| super::stdout::text(&printable(line)));
     }
+    dataset.verdict()
 }
 
 impl Summary<'_> {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::download::NetworkArgs;
+use super::stdout::say;
 use crate::error::{Error, Result};
 use crate::{checkpoint, model};
 
@@ -17,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let output = args.output.unwrap_or_else(|| args.input.with_extension("mpk"));
+    let output = args.output.clone().unwrap_or_else(|| args.input.with_extension("mpk"));
     if !output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mpk")) {
         let cure = "end its name in .mpk; `yolotrain export` writes other formats";
         return Err(Error::input(format!("{}: `convert` writes only .mpk files; {cure}", output.display())));
@@ -30,6 +31,12 @@ pub fn run(args: Args) -> Result<()> {
             output.display()
         )));
     }
+    if args.output.is_none() && input != output && output.is_file() && output.with_file_name("last.mpk").is_file() {
+        return Err(Error::input(format!(
+            "{}: it is a run's checkpoint; name the output, which may be this one",
+            output.display()
+        )));
+    }
     let checkpoint = checkpoint::Checkpoint { training: None, ..checkpoint::load(&input)? };
     let graph = model::graph(&checkpoint.spec, input.display())?;
     model::check_weights(&graph, &checkpoint.weights, input.display())?;
@@ -38,6 +45,6 @@ pub fn run(args: Args) -> Result<()> {
     }
     checkpoint.save(&output)?;
     let (classes, items) = (checkpoint.names.len(), checkpoint.weights.len());
-    println!("Wrote {}: {classes} classes, {items} items; {}", output.display(), model::Summary::of(&graph));
+    say!("Wrote {}: {classes} classes, {items} items; {}", output.display(), model::Summary::of(&graph));
     Ok(())
 }

@@ -1,12 +1,13 @@
 //! The `detect` subcommand.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
 
+use super::ignored::{self, Ignored};
 use super::inference::{InferenceFlags, fraction, positive};
 use super::output::OutputArgs;
 use crate::error::{Error, Result};
+use crate::geometry::Size;
 use crate::predict::{Detection, Detector, DetectorOptions, Frame, Run, Saving, Style, sources};
 
 #[derive(clap::Args)]
@@ -16,6 +17,10 @@ pub struct Args {
     source: Vec<PathBuf>,
     #[command(flatten)]
     inference: InferenceFlags,
+    /// The long side that images are scaled to, or a height and a width to fit into; use the size of training
+    #[arg(long, aliases = ["img", "img-size"], value_name = "PIXELS", num_args = 1..=2, default_value = "640")]
+    #[arg(action = clap::ArgAction::Set)]
+    imgsz: Vec<usize>,
     /// The confidence that a detection must exceed
     #[arg(long, alias = "conf", value_name = "0..1", default_value_t = 0.25, value_parser = fraction)]
     conf_thres: f32,
@@ -60,22 +65,26 @@ pub struct Args {
     line_thickness: u32,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    ignored: Ignored<ignored::Detect>,
 }
 
 pub fn run(args: Args) -> Result<()> {
+    args.ignored.warn();
     let files = sources::find(&args.source)?;
     Run::check(&files)?;
     let loaded = args.inference.load()?;
     tracing::info!("Device:  {}\nModel:   {}", loaded.device, loaded.description);
     let options = args.options(&loaded.names)?;
-    let detector = Detector::new(loaded.model, loaded.names, &options)?;
+    let bounds = Size::new(args.imgsz[args.imgsz.len() - 1], args.imgsz[0]);
+    let detector = Detector::new(loaded.model, loaded.names, &options, bounds)?;
 
     let saving = args.saving();
     let saves = saving.drawn.is_some() || saving.labels || saving.crops;
     let folder = saves.then(|| args.output.create("detect")).transpose()?;
     let run = Run {
         detector: &detector,
-        folder: folder.as_ref().map_or(Path::new(""), |folder| folder.path()),
+        folder: folder.as_ref(),
         saving,
         video_stride: args.vid_stride,
         threads: args.inference.threads(),
@@ -84,10 +93,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut printer = Printer { json: args.json, ..Printer::default() };
     run.over(&files, &mut |frame| match frame {
         Ok(frame) => printer.frame(&frame),
-        Err(error) if files.len() == 1 => Err(error),
+        Err(error) if files.len() == 1 && printer.frames == 0 => Err(error),
         Err(error) => printer.skip(&error),
     })?;
-    printer.finish(start.elapsed().as_secs_f64())?;
+    printer.finish(start.elapsed().as_secs_f64(), args.max_det)?;
     if let Some(folder) = &folder {
         tracing::info!("Results are in {}", folder.path().display());
     }
@@ -102,7 +111,6 @@ impl Args {
             })
         };
         Ok(DetectorOptions {
-            imgsz: self.inference.imgsz,
             conf_thres: self.conf_thres,
             iou_thres: self.iou_thres,
             max_det: self.max_det,
@@ -131,6 +139,11 @@ struct Printer {
     frames: usize,
     detections: usize,
     skipped: Vec<String>,
+    /// Frames of which a result could not be saved.
+    unsaved: usize,
+    /// Frames that had more detections than --max-det, and the first of them.
+    capped: usize,
+    first_capped: String,
 }
 
 #[derive(serde::Serialize)]
@@ -153,7 +166,12 @@ impl Printer {
         self.print(if self.frames == 0 { "{\"images\": [\n" } else { ",\n" }, &entry, "")?;
         self.frames += 1;
         self.detections += detections.len();
-        Ok(())
+        self.capped += usize::from(frame.capped);
+        if frame.capped && self.capped == 1 {
+            self.first_capped = format!("{path}{place}");
+        }
+        self.unsaved += usize::from(frame.unsaved.is_some());
+        frame.unsaved.as_ref().map_or(Ok(()), |reason| self.skip(reason))
     }
 
     fn skip(&mut self, reason: &Error) -> Result<()> {
@@ -162,7 +180,7 @@ impl Printer {
         Ok(())
     }
 
-    fn finish(&self, seconds: f64) -> Result<()> {
+    fn finish(&self, seconds: f64, max_det: usize) -> Result<()> {
         let Self { frames, detections, .. } = *self;
         if frames == 0 {
             return Err(Error::input("--source: none of its files could be read; check that they open elsewhere"));
@@ -173,6 +191,15 @@ impl Printer {
         if detections == 0 {
             tracing::info!("Nothing was found. Set --imgsz to the size used in training, or lower --conf-thres.");
         }
+        if self.capped > 0 {
+            let (capped, first) = (self.capped, &self.first_capped);
+            tracing::warn!(
+                "--max-det {max_det} cut off detections in {capped} of {frames} images, such as {first}; raise it to get all"
+            );
+        }
+        if self.unsaved == frames {
+            return Err(Error::failed("no image's results could be saved whole, for the reasons above"));
+        }
         Ok(())
     }
 
@@ -180,9 +207,7 @@ impl Printer {
         if !self.json {
             return Ok(());
         }
-        let text = serde_json::to_string(value).map_err(std::io::Error::from);
-        let written = text.and_then(|text| write!(std::io::stdout(), "{before}{text}{after}"));
-        written.map_err(|cause| Error::failed(format!("cannot print the JSON: {cause}")))
+        super::stdout::json_part(serde_json::to_string(value).map(|text| format!("{before}{text}{after}")))
     }
 }
 

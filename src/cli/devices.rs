@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::stdout::{self, say};
 use crate::compute::{self, Compute, find};
 use crate::device::{self, Api, Description, Kind, Request, Saved};
 use crate::error::Result;
@@ -68,24 +69,23 @@ pub fn run(args: Args) -> Result<()> {
         };
         let devices: Vec<_> = adapters.iter().map(entry).collect();
         let saved = saved.map(|saved| json!({"name": saved.name, "api": saved.api}));
-        println!("{:#}", json!({"devices": devices, "auto": auto.map(|auto| auto.index), "saved": saved}));
-        return Ok(());
+        return stdout::json(&json!({"devices": devices, "auto": auto.map(|auto| auto.index), "saved": saved}));
     }
     if !adapters.is_empty() {
-        println!("{}", table(adapters.iter().map(|(adapter, _)| adapter)));
+        say!("{}", table(adapters.iter().map(|(adapter, _)| adapter)));
     }
     for error in adapters.iter().filter_map(|(_, error)| error.as_ref()) {
-        println!("{error}");
+        say!("{error}");
     }
     if adapters.iter().any(|(adapter, _)| adapter.kind == Kind::Software) {
-        println!("A software adapter is not a GPU: it runs on the CPU, and is used only when named.");
+        say!("A software adapter is not a GPU: it runs on the CPU, and is used only when named.");
     }
     match auto {
-        Some(auto) => println!("auto takes {}: {}", auto.index, auto.name),
-        None => println!("No GPU found, so auto takes the CPU. {}", device::no_gpu_cure()),
+        Some(auto) => say!("auto takes {}: {}", auto.index, auto.name),
+        None => say!("No GPU found, so auto takes the CPU. {}", device::no_gpu_cure()),
     }
     if let Some(saved) = saved {
-        println!("Runs without --device take {}, as saved in {}", saved.name, Saved::path().display());
+        say!("Runs without --device take {}, as saved in {}", saved.name, Saved::path().display());
     }
     Ok(())
 }

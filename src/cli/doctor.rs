@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use super::devices::DeviceFlags;
+use super::stdout::say;
 use crate::compute::{self, Answer, Card, Compute, Job, Question, Wish, Work};
 use crate::device::{self, Target};
 use crate::error::{Error, Result};
@@ -61,11 +62,11 @@ fn open(args: &Args) -> Result<Box<Card>> {
 fn examine(card: &Card, spec: &ModelSpec, graph: &Graph, report: &mut Value) -> Result<()> {
     let (mut checks, mut failures, mut is_usable) = (0, 0, false);
     for target in card.ways() {
-        println!("\nDevice: {}\nDriver: {}", target.description, target.description.driver);
+        say!("\nDevice: {}\nDriver: {}", target.description, target.description.driver);
         let (mut sound, mut lines) = (gpu::paths(&target.profile, true, true), Vec::new());
         for work in Work::ALL {
             let title = work.title(&target, graph);
-            println!("\n{title}");
+            say!("\n{title}");
             for path in gpu::paths(&target.profile, true, true).into_iter().rev() {
                 let answer = compute::ask(&target, &Question::Examine(path, spec.clone(), work))?;
                 let (passed, result, seconds) = print_answer(&target, path, answer);
@@ -88,14 +89,14 @@ fn examine(card: &Card, spec: &ModelSpec, graph: &Graph, report: &mut Value) -> 
         let wish = Wish { model: spec.clone(), job: Job::Training(Optimizer::Sgd), mixed: true, matrix: true };
         let (kernels, chosen) = card.kernels(&wish, None)?;
         let (device, teraflops) = (&kernels.gpu().description, chosen.flops_per_second / 1e12);
-        println!("\nTraining uses {device}, {}: {teraflops:.3} TFLOP/s on typical layers", kernels.path());
+        say!("\nTraining uses {device}, {}: {teraflops:.3} TFLOP/s on typical layers", kernels.path());
         report["training"] = json!(chosen);
     }
     if failures == 0 {
-        println!("\nPASS: all {checks} checks");
+        say!("\nPASS: all {checks} checks");
         return Ok(());
     }
-    println!("\nFAIL: {failures} of {checks} checks");
+    say!("\nFAIL: {failures} of {checks} checks");
     let outlook = if is_usable { "training avoids the paths that fail" } else { "it cannot train" };
     Err(Error::failed(format!(
         "this device crashes or computes wrong results, and {outlook}. Update its driver, and if that does not help, \
@@ -110,10 +111,10 @@ fn print_answer(target: &Target, path: gpu::Path, answer: Answer) -> (bool, Stri
         Answer::Failed(reason) => (false, reason, None),
         Answer::Speed(_) | Answer::Tiles(_) => (false, "it answered another question".into(), None),
     };
-    println!("  {}  {path}: {result}", if passed { "PASS" } else { "FAIL" });
+    say!("  {}  {path}: {result}", if passed { "PASS" } else { "FAIL" });
     if let Some([gpu, cpu]) = seconds {
         let label = if target.is_software() { "adapter" } else { "GPU" };
-        println!("        {label} {:.2} ms, CPU {:.2} ms, speed-up {:.2}x", gpu * 1e3, cpu * 1e3, cpu / gpu);
+        say!("        {label} {:.2} ms, CPU {:.2} ms, speed-up {:.2}x", gpu * 1e3, cpu * 1e3, cpu / gpu);
     }
     (passed, result, seconds)
 }
@@ -125,8 +126,8 @@ fn machine() -> Value {
     let os = System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.into());
     let cpu = system.as_ref().and_then(|system| system.cpus().first()).map_or("unknown", |cpu| cpu.brand().trim());
     let (threads, memory) = (rayon::current_num_threads(), system.as_ref().map_or(0, System::total_memory));
-    println!("yolotrain {} on {os}, {}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
-    println!("CPU:    {cpu}, {threads} threads, {:.1} GiB", memory as f64 / f64::from(1 << 30));
+    say!("yolotrain {} on {os}, {}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    say!("CPU:    {cpu}, {threads} threads, {:.1} GiB", memory as f64 / f64::from(1 << 30));
     json!({"system": os, "architecture": std::env::consts::ARCH, "cpu": cpu, "threads": threads, "memory_bytes": memory})
 }
 

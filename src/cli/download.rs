@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use indicatif::DecimalBytes;
 
+use super::stdout::say;
 use crate::data::Public;
 use crate::download::{self, Archive, COCO_LABELS, COCO_TRAIN, COCO_VAL, COCO128, Network, Progress};
 use crate::error::{Error, Result};
@@ -37,7 +38,7 @@ pub fn run(args: Args) -> Result<()> {
             Some(package) => package.fetch(&network, &|_| Ok(()))?,
             None => release_weights(stem, &network)?,
         };
-        let _ = writeln!(std::io::stdout(), "{}", path.display());
+        say!("{}", path.display());
     }
     Ok(())
 }
@@ -74,6 +75,12 @@ pub fn ensure_dataset(data: &Path, network: &Network) -> Result<()> {
 /// Likewise, but only as much as validation needs.
 pub fn ensure_val_split(data: &Path, network: &Network) -> Result<()> {
     ensure(PACKAGES.iter().rev(), data, network)
+}
+
+/// Whether [`ensure_dataset`] has anything to do.
+pub fn lacks_dataset(data: &Path) -> bool {
+    let package = PACKAGES.iter().find(|package| Some(package.dataset) == Public::named(data));
+    package.is_some_and(|package| !download::is_complete(&package.dataset.folder(), package.archives))
 }
 
 fn ensure<'a>(mut packages: impl Iterator<Item = &'a Package>, data: &Path, network: &Network) -> Result<()> {

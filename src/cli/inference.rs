@@ -1,22 +1,18 @@
 //! The flags that `val` and `detect` share, and the model that they name.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::devices::DeviceFlags;
 use super::download::NetworkArgs;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::predict::{self, Backend, Model};
-use crate::types::graph::Graph;
 use crate::{checkpoint, model};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct InferenceFlags {
-    /// A .mpk file, a YOLOv5 .pt file, or a release name
-    #[arg(long, value_name = "FILE", default_value = "yolov5s.pt")]
-    pub weights: PathBuf,
-    /// The long side that images are scaled to; use the size that the model was trained at
-    #[arg(long, aliases = ["img", "img-size"], value_name = "PIXELS", default_value_t = 640)]
-    pub imgsz: usize,
+    /// A .mpk file, a YOLOv5 .pt file, or a release name. Several are an ensemble
+    #[arg(long, value_name = "FILE", num_args = 1.., action = clap::ArgAction::Set, default_value = "yolov5s.pt")]
+    pub weights: Vec<PathBuf>,
     #[command(flatten)]
     device: DeviceFlags,
     /// Join three scaled and mirrored passes: slower, and often more accurate
@@ -38,7 +34,6 @@ pub struct InferenceFlags {
 /// A model ready to run.
 pub struct Loaded {
     pub model: Model,
-    pub graph: Graph,
     pub names: Vec<String>,
     /// The device and precision, in words.
     pub device: String,
@@ -54,7 +49,29 @@ impl InferenceFlags {
     pub fn load(&self) -> Result<Loaded> {
         // A wrong --device is found before any download.
         Backend::check(&self.device.request())?;
-        let path = super::weights::find(&self.weights, &self.network.network())?;
+        let mut ensemble = self.load_one(&self.weights[0])?;
+        for argument in &self.weights[1..] {
+            let member = self.load_one(argument)?;
+            let (first, other) = (self.weights[0].display(), argument.display());
+            if member.names.len() != ensemble.names.len() {
+                return Err(Error::input(format!(
+                    "{first} has {} classes and {other} has {}; join only models of the same classes",
+                    ensemble.names.len(),
+                    member.names.len()
+                )));
+            } else if member.names != ensemble.names {
+                tracing::warn!(
+                    "{other} has other class names than {first}, whose names are used; they are matched by index"
+                );
+            }
+            ensemble.description += &format!("; {}", member.description);
+            ensemble.model = ensemble.model.join(member.model);
+        }
+        Ok(ensemble)
+    }
+
+    fn load_one(&self, argument: &Path) -> Result<Loaded> {
+        let path = super::weights::find(argument, &self.network.network())?;
         let checkpoint = checkpoint::load(&path)?;
         let graph = model::graph(&checkpoint.spec, path.display())?;
         model::check_weights(&graph, &checkpoint.weights, path.display())?;
@@ -64,7 +81,6 @@ impl InferenceFlags {
             device: backend.to_string(),
             description: format!("{}: {}", path.display(), model::Summary::of(&graph)),
             names: checkpoint.names,
-            graph,
         })
     }
 }
@@ -77,4 +93,9 @@ pub fn fraction(text: &str) -> Result<f32, &'static str> {
 /// Parses a count that cannot be zero.
 pub fn positive(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&value| value > 0).ok_or("use a whole number from 1 up")
+}
+
+/// Parses a count that may be zero.
+pub fn whole<T: std::str::FromStr>(text: &str) -> Result<T, &'static str> {
+    text.parse().map_err(|_| "use a whole number from 0 up")
 }

@@ -9,8 +9,12 @@ mod devices;
 mod doctor;
 mod download;
 mod export;
+mod ignored;
 mod inference;
 mod output;
+mod stdout;
+#[cfg(test)]
+mod tests;
 mod train;
 mod val;
 mod weights;
@@ -18,7 +22,7 @@ mod weights;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::Level;
 
 pub use train::library;
@@ -80,18 +84,43 @@ impl Command {
     }
 }
 
+/// Abbreviations that were unique before a later flag began like them: the subcommand, the flag's id, and those.
+const ABBREVIATIONS: [(&str, &str, &[&str]); 5] = [
+    ("detect", "device", &["d"]),
+    ("detect", "vid_stride", &["v", "vi"]),
+    ("export", "dynamic", &["d"]),
+    ("export", "weights", &["w"]),
+    ("export", "format", &["in"]),
+];
+
+/// The flags as they are parsed, with what help and completions need not know.
+fn parser() -> clap::Command {
+    // A negative number is then a wrong value for its flag, rather than an unknown flag.
+    let signed = |arg: Arg| if arg.get_action().takes_values() { arg.allow_negative_numbers(true) } else { arg };
+    let mut parser = Cli::command().mut_args(signed).mut_subcommands(|command| command.mut_args(signed));
+    for (subcommand, id, aliases) in ABBREVIATIONS {
+        let alias = |arg: Arg| if arg.get_id() == id { arg.aliases(aliases) } else { arg };
+        parser =
+            parser.mut_subcommands(
+                |command| if command.get_name() == subcommand { command.mut_args(alias) } else { command },
+            );
+    }
+    let help = || Arg::new("h").long("h").hide(true).action(ArgAction::Help);
+    parser.mut_subcommands(|command| if command.get_name() == "export" { command.arg(help()) } else { command })
+}
+
 /// Runs the program with the arguments of this process.
 pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == compute::CHILD_FLAG) {
         compute::serve();
     }
     compute::allow_child();
-    let cli = Cli::parse();
+    let cli = Cli::from_arg_matches(&parser().get_matches()).unwrap_or_else(|error| error.exit());
     // Only the first rank of a job speaks, but any may have an error to tell.
     if follower().is_none() {
         report::init_logging();
     }
-    match cli.command.unwrap_or(Command::Train(Box::new(cli.train))).run() {
+    match cli.command.unwrap_or(Command::Train(Box::new(cli.train))).run().and_then(|()| stdout::verdict()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tell(&error);

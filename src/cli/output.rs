@@ -24,7 +24,19 @@ pub struct OutputArgs {
 impl OutputArgs {
     /// Makes and locks the run folder of `subcommand`.
     pub fn create(&self, subcommand: &str) -> Result<RunFolder> {
-        let project = self.project.clone().unwrap_or_else(|| Path::new("runs").join(subcommand));
-        RunFolder::create(&project, self.name.as_deref().unwrap_or("exp"), self.exist_ok)
+        RunFolder::create(&self.project(subcommand), self.name(), self.exist_ok)
+    }
+
+    /// Fails if that could not be done.
+    pub fn check(&self, subcommand: &str) -> Result<()> {
+        RunFolder::check(&self.project(subcommand).join(self.name()))
+    }
+
+    fn project(&self, subcommand: &str) -> PathBuf {
+        self.project.clone().unwrap_or_else(|| Path::new("runs").join(subcommand))
+    }
+
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or("exp")
     }
 }

@@ -26,6 +26,12 @@ pub fn find(argument: &Path, network: &Network) -> Result<PathBuf> {
     }
     let stem = argument.file_stem().unwrap_or_default().to_string_lossy();
     if candidates.len() > 1 && download::is_release(&stem) {
+        if argument.parent().is_some_and(|folder| !folder.as_os_str().is_empty()) {
+            tracing::warn!(
+                "{} is missing; using the release {stem} instead, which was trained on COCO",
+                argument.display()
+            );
+        }
         return release(&stem, network);
     }
     let tried: Vec<_> = candidates.iter().map(|candidate| candidate.display().to_string()).collect();

@@ -81,7 +81,7 @@ pub struct Sample {
     /// Its id in an annotation file.
     pub(super) id: Option<ImageId>,
     /// Equal for copies of one file, and seldom for others.
-    pub(super) fingerprint: u64,
+    pub fingerprint: u64,
 }
 
 /// How COCO files refer to an image.

@@ -2,6 +2,8 @@
 
 mod catalog;
 mod client;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod unpack;
 
@@ -15,6 +17,7 @@ use catalog::Source;
 pub use catalog::{Archive, COCO_LABELS, COCO_TRAIN, COCO_VAL, COCO128, release_names};
 
 use crate::error::{Error, Result};
+use crate::types::atomic;
 use crate::types::folders::cache_dir;
 
 /// Whether, and from where, files may be fetched.
@@ -84,6 +87,11 @@ pub fn weights(name: &str, network: &Network, progress: Progress) -> Result<Path
     Ok(path)
 }
 
+/// Whether `dataset` has all that `archives` hold.
+pub fn is_complete(dataset: &Path, archives: &[&Archive]) -> bool {
+    archives.iter().all(|archive| archive.is_in(dataset))
+}
+
 /// Unpacks those of `archives` that `dataset` lacks. An archive is looked for beside that folder, else downloaded.
 ///
 /// `agree` is told how many bytes will be downloaded, and may refuse.
@@ -95,35 +103,48 @@ pub fn dataset(
     progress: Progress,
 ) -> Result<()> {
     let lacking = || archives.iter().filter(|archive| !archive.is_in(dataset));
-    if lacking().next().is_none() {
-        return Ok(());
-    }
     let (folder, name) =
         (dataset.parent().unwrap_or(dataset), dataset.file_name().unwrap_or_default().to_string_lossy());
+    let zip_of = |archive: &Archive| folder.join(archive.source().file);
+    let tidy_up = || archives.iter().for_each(|archive| remove_leftovers(&zip_of(archive), archive.is_in(dataset)));
+    if is_complete(dataset, archives) {
+        // A complete dataset may be on a disk that cannot be written.
+        let untidy = |zip: PathBuf| unpack::staging(&zip).exists() || receipt(&zip).exists();
+        if archives.iter().any(|archive| untidy(zip_of(archive)))
+            && let Ok(_turn) = take_turn(folder, &name)
+        {
+            tidy_up();
+        }
+        return Ok(());
+    }
     let absent: Vec<_> =
         lacking().map(|archive| archive.source()).filter(|s| !folder.join(&s.file).is_file()).collect();
     network.refuse_if_offline(&dataset.display().to_string(), &Vec::from_iter(&absent), folder)?;
     agree(absent.iter().map(|source| source.bytes).sum())?;
 
     let _turn = take_turn(folder, &name)?;
+    tidy_up();
+    // A mirror's files may have other sizes. Each download checks its own too.
+    if network.mirror.is_none() && !absent.is_empty() {
+        transfer::check_room(folder, peak_bytes(lacking().map(|archive| archive.source()), folder))?;
+    }
     for archive in lacking() {
         // A mirror may have packed a dataset anew. The archive's own checksums still cover each file.
         let source =
             Source { sha256: archive.source().sha256.filter(|_| network.mirror.is_none()), ..archive.source() };
         let path = folder.join(&source.file);
-        let brought = path.is_file();
+        let brought = path.is_file() && !receipt(&path).exists();
         if brought {
             let cure =
                 |fault| format!("{}: {fault}; delete it, or{}", path.display(), network.by_hand(&source, folder));
             verify(&path, &source, progress).map_err(|fault| Error::input(cure(fault)))?;
-        } else {
+        } else if !path.is_file() {
             fetch(&source, folder, network, progress)?;
+            File::create(receipt(&path)).map_err(|cause| Error::writing(folder, cause))?;
         }
         let unpacked = unpack::unpack(&path, archive, dataset, progress);
         // A download is kept only if it is sound and could not be unpacked, as on a full disk. The user's file stays.
-        if !brought && !matches!(unpacked, Err(unpack::Failure::Disk(_))) {
-            let _ = fs::remove_file(&path);
-        }
+        remove_leftovers(&path, !matches!(unpacked, Err(unpack::Failure::Disk(_))));
         unpacked.map_err(|failure| match failure {
             unpack::Failure::Disk(error) => error,
             unpack::Failure::Archive(fault) => {
@@ -135,19 +156,48 @@ pub fn dataset(
     Ok(())
 }
 
+/// An empty file that tells our download from an archive that the user put there, in a later run too.
+fn receipt(zip: &Path) -> PathBuf {
+    zip.with_added_extension("downloaded")
+}
+
+/// Removes what an unpacking of `zip` left, and `zip` itself if it is our download and `is_spent`.
+fn remove_leftovers(zip: &Path, is_spent: bool) {
+    let _ = fs::remove_dir_all(unpack::staging(zip));
+    if receipt(zip).exists() && (!zip.exists() || (is_spent && fs::remove_file(zip).is_ok())) {
+        let _ = fs::remove_file(receipt(zip));
+    }
+}
+
+/// The most that the disk has to take while each archive in turn is downloaded into `folder`, unpacked and removed.
+fn peak_bytes(sources: impl Iterator<Item = Source>, folder: &Path) -> u64 {
+    let (mut unpacked, mut peak) = (0, 0);
+    for source in sources {
+        let zip = folder.join(&source.file);
+        let present = fs::metadata(&zip).or_else(|_| fs::metadata(zip.with_added_extension("part")));
+        unpacked += source.growth * source.bytes;
+        peak = peak.max(unpacked + source.bytes.saturating_sub(present.map_or(0, |data| data.len())));
+    }
+    peak
+}
+
 /// Downloads `source` into `folder`. It gets its name only when it is whole and verified.
 fn fetch(source: &Source, folder: &Path, network: &Network, progress: Progress) -> Result<()> {
     let path = folder.join(&source.file);
     let part = path.with_added_extension("part");
     let mut faults = Vec::new();
-    for address in network.addresses(source) {
-        let shown = client::without_password(&address);
-        let agent = client::agent(&address)?;
+    let addresses = network.addresses(source);
+    for (index, address) in addresses.iter().enumerate() {
+        // Without a hash, nothing says that the next address has the same bytes, or that this one has the file at all.
+        let unproven = source.sha256.is_none() && index + 1 < addresses.len();
+        let shown = client::without_password(address);
+        let agent = client::agent(address)?;
         tracing::info!("Downloading {shown} to {}", path.display());
         let attempt = || {
             let report = |done, total| progress(&format!("Downloading {}", source.file), done, total);
-            transfer::complete(&agent, &address, &part, source.limit(), &report)?;
-            verify(&part, source, progress).map_err(|fault| {
+            transfer::complete(&agent, address, &part, source, &report)?;
+            let sound = if unproven { unpack::is_archive(&part) } else { verify(&part, source, progress) };
+            sound.map_err(|fault| {
                 let _ = fs::remove_file(&part);
                 transfer::Failure::Refused(fault)
             })
@@ -159,9 +209,12 @@ fn fetch(source: &Source, folder: &Path, network: &Network, progress: Progress) 
             result => result,
         };
         match result {
-            Ok(()) => return fs::rename(&part, &path).map_err(|cause| Error::writing(&path, cause)),
+            Ok(()) => return atomic::rename(&part, &path).map_err(|cause| Error::writing(&path, cause)),
             Err(transfer::Failure::Disk(error)) => return Err(error),
             Err(transfer::Failure::Passing(fault) | transfer::Failure::Refused(fault)) => {
+                if unproven {
+                    let _ = fs::remove_file(&part);
+                }
                 faults.push(format!("{shown}: {fault}"));
             }
         }

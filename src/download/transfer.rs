@@ -9,6 +9,7 @@ use indicatif::DecimalBytes;
 use ureq::http::{Response, StatusCode};
 use ureq::{Agent, Body};
 
+use super::catalog::Source;
 use crate::error::Error;
 
 /// Failures in a row that end a download: few if nothing has arrived, as without a network, and else enough to
@@ -23,17 +24,17 @@ pub enum Failure {
     Disk(Error),
 }
 
-/// Appends to `part` what it lacks of `address`, which may have at most `limit` bytes.
+/// Appends to `part` what it lacks of `address`, where `source` is offered.
 pub fn complete(
     agent: &Agent,
     address: &str,
     part: &Path,
-    limit: u64,
+    source: &Source,
     progress: &dyn Fn(u64, u64),
 ) -> Result<(), Failure> {
     let (mut furthest, mut failures, mut tries) = (length(part), 0, TRIES_AT_FIRST);
     loop {
-        let fault = match attempt(agent, address, part, limit, progress) {
+        let fault = match attempt(agent, address, part, source, progress) {
             Err(Failure::Passing(fault)) => fault,
             result => return result,
         };
@@ -54,7 +55,13 @@ fn length(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |data| data.len())
 }
 
-fn attempt(agent: &Agent, address: &str, part: &Path, limit: u64, progress: &dyn Fn(u64, u64)) -> Result<(), Failure> {
+fn attempt(
+    agent: &Agent,
+    address: &str,
+    part: &Path,
+    source: &Source,
+    progress: &dyn Fn(u64, u64),
+) -> Result<(), Failure> {
     let (have, mut request) = (length(part), agent.get(address));
     if have > 0 {
         request = request.header("Range", format!("bytes={have}-"));
@@ -75,7 +82,7 @@ fn attempt(agent: &Agent, address: &str, part: &Path, limit: u64, progress: &dyn
             return Err(if passing { Failure::Passing(fault) } else { Failure::Refused(fault) });
         }
     };
-    receive(response.into_body(), part, start, total, limit, progress)
+    receive(response.into_body(), part, start, total, source, progress)
 }
 
 /// The first byte and the whole size in `bytes 100-199/200` or `bytes */200`.
@@ -90,9 +97,10 @@ fn receive(
     part: &Path,
     start: u64,
     total: Option<u64>,
-    limit: u64,
+    source: &Source,
     progress: &dyn Fn(u64, u64),
 ) -> Result<(), Failure> {
+    let limit = source.limit();
     let too_large = || {
         let _ = fs::remove_file(part);
         Failure::Refused(format!("it has over {}, so it is not the file that was asked for", DecimalBytes(limit)))
@@ -103,7 +111,8 @@ fn receive(
     let unwritable = |cause| Failure::Disk(Error::writing(part, cause));
     let mut file =
         if start == 0 { File::create(part) } else { File::options().append(true).open(part) }.map_err(unwritable)?;
-    check_room(part, total.unwrap_or(0).saturating_sub(start)).map_err(Failure::Disk)?;
+    // An archive and its contents lie side by side until it is unpacked.
+    check_room(part, (total.unwrap_or(0) * (1 + source.growth)).saturating_sub(start)).map_err(Failure::Disk)?;
 
     let (mut body, mut buffer, mut done) = (body.into_reader(), vec![0; 1 << 16], start);
     while let count @ 1.. = body.read(&mut buffer).map_err(|cause| classify(cause.into()))? {

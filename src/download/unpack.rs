@@ -9,6 +9,7 @@ use zip::ZipArchive;
 use super::transfer::check_room;
 use super::{Archive, Progress};
 use crate::error::Error;
+use crate::types::atomic;
 
 /// Photos do not shrink and labels only about tenfold, so an archive that grows more than this is no dataset.
 const MOST_GROWTH: u64 = 200;
@@ -27,10 +28,14 @@ fn unwritable(path: &Path) -> impl Fn(io::Error) -> Failure {
     move |cause| Failure::Disk(Error::writing(path, cause))
 }
 
-/// Adds the files of `zip` to `dataset`. Those that are there already are kept.
+/// Where the files of `zip` gather. A process that is stopped leaves it behind.
+pub fn staging(zip: &Path) -> PathBuf {
+    zip.with_added_extension("unpacking")
+}
+
+/// Adds the files of `zip` to `dataset`. Those that are there already are kept. Its [`staging`] must not exist.
 pub fn unpack(zip: &Path, archive: &Archive, dataset: &Path, progress: Progress) -> Result<(), Failure> {
-    let staging = zip.with_added_extension("unpacking");
-    let _ = fs::remove_dir_all(&staging);
+    let staging = staging(zip);
     let place: PathBuf = dataset.join(archive.place).components().collect();
     let result = extract(zip, archive.root, &staging, progress).and_then(|()| match archive.first_lacking(&staging) {
         Some(part) => Err(Failure::Archive(format!("it has no files in {}/{part}", archive.root))),
@@ -38,6 +43,12 @@ pub fn unpack(zip: &Path, archive: &Archive, dataset: &Path, progress: Progress)
     });
     let _ = fs::remove_dir_all(&staging);
     result
+}
+
+/// Whether the file opens as a zip archive. The error says what is wrong.
+pub fn is_archive(path: &Path) -> Result<(), String> {
+    let opened = File::open(path).and_then(|file| Ok(ZipArchive::new(BufReader::new(file))?));
+    opened.map(drop).map_err(|cause| format!("it is not a zip file ({cause})"))
 }
 
 /// Writes the files below `root` into `staging`.
@@ -106,7 +117,7 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
     }
     if !to.exists() {
         fs::create_dir_all(to.parent().unwrap_or(to))?;
-        match fs::rename(from, to) {
+        match atomic::rename(from, to) {
             // The dataset's folder is a link to another disk.
             Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => return copy_whole(from, to),
             result => return result,
@@ -123,13 +134,19 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
 
 fn copy_whole(from: &Path, to: &Path) -> io::Result<()> {
     let draft = to.with_added_extension("copying");
+    let discard = || drop(fs::remove_dir_all(&draft).or_else(|_| fs::remove_file(&draft)));
+    discard();
+    copy_tree(from, &draft).and_then(|()| atomic::rename(&draft, to)).inspect_err(|_| discard())
+}
+
+fn copy_tree(from: &Path, draft: &Path) -> io::Result<()> {
     for entry in walkdir::WalkDir::new(from) {
         let entry = entry?;
         let target: PathBuf =
             draft.components().chain(entry.path().components().skip(from.components().count())).collect();
         if entry.file_type().is_dir() { fs::create_dir_all(target) } else { fs::copy(entry.path(), target).map(drop) }?;
     }
-    fs::rename(draft, to)
+    Ok(())
 }
 
 #[cfg(test)]

@@ -19,26 +19,28 @@ pub(super) struct Found {
     pub detections: Vec<Detection<Original>>,
     pub labels: Vec<Label<Original>>,
     pub loss: Sums,
+    /// The best score that a cap left out.
+    pub cut: Option<f32>,
 }
 
 /// A [`Found`] on its way between ranks.
 #[derive(Serialize, Deserialize)]
-struct Packed(usize, usize, Vec<([f32; 4], f32, u32)>, Vec<([f32; 4], u32)>, Sums);
+struct Packed(usize, usize, Vec<([f32; 4], f32, u32)>, Vec<([f32; 4], u32)>, Sums, Option<f32>);
 
 impl From<Found> for Packed {
     fn from(found: Found) -> Self {
         let detections = found.detections.iter().map(|one| (one.rect.corners(), one.score, one.class)).collect();
         let labels = found.labels.iter().map(|label| (label.rect.corners(), label.class)).collect();
-        Self(found.batch, found.sample, detections, labels, found.loss)
+        Self(found.batch, found.sample, detections, labels, found.loss, found.cut)
     }
 }
 
 impl From<Packed> for Found {
-    fn from(Packed(batch, sample, detections, labels, loss): Packed) -> Self {
+    fn from(Packed(batch, sample, detections, labels, loss, cut): Packed) -> Self {
         let rect = |[x1, y1, x2, y2]: [f32; 4]| Rect::new(x1, y1, x2, y2);
         let detections = detections.into_iter().map(|(at, score, class)| Detection { rect: rect(at), score, class });
         let labels = labels.into_iter().map(|(at, class)| Label { rect: rect(at), class });
-        Self { batch, sample, detections: detections.collect(), labels: labels.collect(), loss }
+        Self { batch, sample, detections: detections.collect(), labels: labels.collect(), loss, cut }
     }
 }
 

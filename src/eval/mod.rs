@@ -3,13 +3,13 @@
 //! [`Job::run`] finds each image's detections, on many threads and perhaps on many ranks. All else is worked out from
 //! those [`Findings`] in one fixed order, so the results depend on neither count.
 
+mod completeness;
 mod findings;
 mod gallery;
 mod outputs;
 mod workers;
 
-use std::path::Path;
-
+pub use completeness::{USUAL_MAX_DET, max_det_for};
 pub use findings::Findings;
 
 use crate::data::ValSet;
@@ -19,6 +19,7 @@ use crate::metrics::Tally;
 use crate::predict::Model;
 use crate::types::engine::Losses;
 use crate::types::results::Validation;
+use crate::types::run_folder::RunFolder;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -37,7 +38,15 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let threads = crate::predict::cores();
-        Self { conf_thres: 0.001, iou_thres: 0.6, max_det: 300, single_cls: false, augment: false, threads, loss: None }
+        Self {
+            conf_thres: 0.001,
+            iou_thres: 0.6,
+            max_det: USUAL_MAX_DET,
+            single_cls: false,
+            augment: false,
+            threads,
+            loss: None,
+        }
     }
 }
 
@@ -83,12 +92,13 @@ impl Job<'_> {
             names: self.names.to_vec(),
             losses: self.losses(findings),
             speed: findings.speed(),
+            cautions: self.cautions(findings),
             ..tally.score()
         }
     }
 
     /// The final results: [`Self::summarize`], the gallery, COCO's figures, and the files in `folder`.
-    pub fn conclude(&self, findings: &Findings, folder: &Path, wanted: &Outputs) -> Result<Validation> {
+    pub fn conclude(&self, findings: &Findings, folder: &RunFolder, wanted: &Outputs) -> Result<Validation> {
         let split = &self.set.source.split;
         let mut results = self.summarize(findings);
         if wanted.gallery {
@@ -99,9 +109,11 @@ impl Job<'_> {
             tracing::warn!("COCO's figures are left out: {error}");
             None
         });
-        outputs::write_metrics(&folder.join("metrics.json"), &results)?;
+        results.cautions.extend(results.coco.and_then(|_| completeness::coco_caution(findings)));
+        folder.verify()?;
+        outputs::write_metrics(&folder.path().join("metrics.json"), &results)?;
         if let Some(stem) = &wanted.predictions {
-            outputs::write_predictions(&folder.join(format!("{stem}_predictions.json")), split, findings)?;
+            outputs::write_predictions(&folder.path().join(format!("{stem}_predictions.json")), split, findings)?;
         }
         if wanted.save_txt {
             outputs::write_label_files(folder, split, findings, wanted.save_conf)?;

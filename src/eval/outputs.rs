@@ -8,9 +8,11 @@ use super::findings::Findings;
 use crate::data::{ImageId, Split};
 use crate::error::Result;
 use crate::metrics::coco::{self, Prediction, Truth};
-use crate::predict::files::{distinct_stems, rounded, write_labels};
+use crate::predict::LabelFolder;
+use crate::predict::files::{distinct_stems, rounded};
 use crate::types::atomic;
 use crate::types::results::{COCO_FIGURES, CocoFigures, Metrics, Validation};
+use crate::types::run_folder::RunFolder;
 
 /// Times are left out, so that equal runs write equal files.
 #[derive(Serialize)]
@@ -122,10 +124,12 @@ pub fn coco_figures(split: &Split, findings: &Findings) -> Result<Option<CocoFig
     Ok(Some(coco::figures(&truths.collect::<Vec<_>>(), &predictions.collect::<Vec<_>>())))
 }
 
-pub fn write_label_files(folder: &Path, split: &Split, findings: &Findings, with_confidence: bool) -> Result<()> {
-    let stems = distinct_stems(split.samples.iter().map(|sample| sample.path.as_path()));
-    findings.images.iter().try_for_each(|image| {
-        let size = split.samples[image.sample].size;
-        write_labels(folder, &stems[image.sample], &image.detections, size, with_confidence)
-    })
+pub fn write_label_files(folder: &RunFolder, split: &Split, findings: &Findings, with_confidence: bool) -> Result<()> {
+    let paths = || split.samples.iter().map(|sample| sample.path.as_path());
+    let (stems, labels) = (distinct_stems(paths()), LabelFolder::open(folder, paths(), with_confidence)?);
+    for image in &findings.images {
+        labels.write(&stems[image.sample], &image.detections, split.samples[image.sample].size)?;
+    }
+    labels.finish();
+    Ok(())
 }

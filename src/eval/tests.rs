@@ -1,5 +1,6 @@
 //! Validation of the generated shapes by a stand-in network whose output follows from its input.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
@@ -139,6 +140,27 @@ fn an_image_that_went_bad_is_left_out() {
     let bench = Bench::new();
     std::fs::write(&bench.set.source.split.samples[5].path, b"gone").unwrap();
     assert_eq!([bench.results(false, 1).images, bench.results(true, 1).images], [IMAGES - 1; 2]);
+    assert!(bench.results(false, 1).cautions[0].starts_with("1 of 11 validation images could not be read"));
+}
+
+#[test]
+fn a_split_of_which_most_is_gone_has_no_figures() {
+    let bench = Bench::new();
+    let model = bench.model(false, false);
+    for (index, sample) in bench.set.source.split.samples.iter().enumerate() {
+        std::fs::remove_file(&sample.path).unwrap();
+        let findings = bench.job(&model).run(Shard::ALL, &AtomicBool::new(false), &|_, _| ()).unwrap();
+        assert_eq!(bench.job(&model).check(&findings).is_ok(), index < IMAGES / 2);
+    }
+}
+
+#[test]
+fn a_cap_is_named_only_if_it_bites() {
+    let mut bench = Bench::new();
+    bench.settings.max_det = 1;
+    assert!(bench.results(false, 2).cautions[0].starts_with("--max-det 1 cuts off detections in 11 of 11 images"));
+    bench.settings.max_det = 10_000;
+    assert_eq!(bench.results(false, 1).cautions, [""; 0]);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use super::findings::{Findings, Found};
 use super::{Job, Shard};
 use crate::data::ValImage;
 use crate::error::{Error, ErrorKind, Result};
-use crate::geometry::{Detection, Label, NmsSettings, Size};
+use crate::geometry::{Detection, Kept, Label, NmsSettings, Size};
 use crate::predict::{self, Output};
 use crate::types::batch::Images;
 
@@ -125,7 +125,7 @@ impl Job<'_> {
             classes: None,
         };
         let restore = |rect| image.letterbox.to_original(rect);
-        let detections = self.model.detections(output, &nms);
+        let Kept { detections, cut } = self.model.detections(output, &nms);
         let detections = detections.iter().map(|found| {
             let class = if settings.single_cls { 0 } else { found.class };
             Detection { rect: restore(found.rect), score: found.score, class }
@@ -134,7 +134,7 @@ impl Job<'_> {
         let loss = (settings.loss.as_ref())
             .map(|criterion| criterion.image_sums(output.logits(), &image.targets(0)))
             .unwrap_or_default();
-        Found { batch, sample: image.sample, detections: detections.collect(), labels: labels.collect(), loss }
+        Found { batch, sample: image.sample, detections: detections.collect(), labels: labels.collect(), loss, cut }
     }
 }
 

@@ -2,9 +2,10 @@
 
 mod onnx;
 mod protobuf;
+mod scopes;
 mod state_dict;
 #[cfg(test)]
 mod tests;
 
-pub use onnx::{Sides, onnx};
+pub use onnx::{DEFAULT_OPSET, OPSETS, Sides, onnx};
 pub use state_dict::safetensors;

@@ -1,16 +1,20 @@
 //! The fused network and its decoding as an ONNX graph, with YOLOv5's input, output and metadata.
 
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
 use prost::Message;
 
 use super::protobuf::{self, Attribute, FLOAT, INT64, OperatorSet, Property, ValueInfo, signed};
+use super::scopes;
 use crate::error::{Error, Result};
 use crate::model::{Summary, fuse};
 use crate::types::graph::{Graph, Node, Op};
 use crate::types::weights::{HostTensor, Weights};
 
-const OPSET: i64 = 12;
-/// The file format that came out with that operator set.
-const IR_VERSION: i64 = 7;
+pub const DEFAULT_OPSET: i64 = 12;
+/// The operator sets that the graph can be written in. Earlier ones lack `Range` and the modes of `Resize`.
+pub const OPSETS: RangeInclusive<i64> = 11..=20;
 /// Protocol buffers end at 2 GiB. This leaves room for the nodes and the names.
 const MAX_TENSOR_BYTES: u64 = 2_100_000_000;
 const INPUT: &str = "images";
@@ -19,18 +23,18 @@ const OUTPUT: &str = "output0";
 /// What inputs the graph takes.
 #[derive(Clone, Copy, Debug)]
 pub enum Sides {
-    /// One image of this height and width, both multiples of [`Graph::size_multiple`].
-    Fixed([usize; 2]),
+    /// So many images of this height and width, both multiples of [`Graph::size_multiple`].
+    Fixed([usize; 3]),
     /// Any number of images of any such size.
     Dynamic,
 }
 
 /// The bytes of an ONNX file. `weights` are not fused, and fit `graph`.
-pub fn onnx(graph: &Graph, weights: &Weights, names: &[String], sides: Sides) -> Result<Vec<u8>> {
+pub fn onnx(graph: &Graph, weights: &Weights, names: &[String], sides: Sides, opset: i64) -> Result<Vec<u8>> {
     let (input, output, rows) = match sides {
-        Sides::Fixed([height, width]) => {
+        Sides::Fixed([batch, height, width]) => {
             let rows = graph.strides().iter().map(|stride| graph.anchors * (height / stride) * (width / stride)).sum();
-            ([1, 3, height, width].map(Into::into), [1, rows, graph.fields()].map(Into::into), rows)
+            ([batch, 3, height, width].map(Into::into), [batch, rows, graph.fields()].map(Into::into), rows)
         }
         Sides::Dynamic => {
             let input = ["batch".into(), 3.into(), "height".into(), "width".into()];
@@ -40,19 +44,37 @@ pub fn onnx(graph: &Graph, weights: &Weights, names: &[String], sides: Sides) ->
     if 4 * (Summary::of(graph).fused_parameters + 4 * rows as u64) > MAX_TENSOR_BYTES {
         return Err(Error::input("the model's grids would pass ONNX's limit of 2 GiB; lower --imgsz or use --dynamic"));
     }
-    let mut writer = Writer { graph, weights, sides, scope: 0, out: protobuf::Graph::default() };
+    let mut writer = Writer {
+        graph,
+        weights,
+        sides,
+        opset,
+        scope: String::new(),
+        uses: HashMap::new(),
+        out: protobuf::Graph::default(),
+    };
     writer.network();
     let (input, output) = (ValueInfo::floats(INPUT, input.into()), ValueInfo::floats(OUTPUT, output.into()));
     let metadata = [("stride", graph.size_multiple().to_string()), ("names", python_dict(names))];
     let model = protobuf::Model {
-        ir_version: IR_VERSION,
+        ir_version: ir_version(opset),
         producer_name: env!("CARGO_PKG_NAME").into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
         graph: protobuf::Graph { name: "yolov5".into(), input, output, ..writer.out },
-        opset_import: OperatorSet { version: OPSET },
+        opset_import: OperatorSet { version: opset },
         metadata_props: metadata.map(|(key, value)| Property { key: key.into(), value }).into(),
     };
     Ok(model.encode_to_vec())
+}
+
+/// The file format that came out with an operator set.
+fn ir_version(opset: i64) -> i64 {
+    match opset {
+        ..=11 => 6,
+        12..=14 => 7,
+        15..=18 => 8,
+        19.. => 9,
+    }
 }
 
 /// Readers pass this to Python's `eval`, so no name may end its string.
@@ -72,8 +94,10 @@ struct Writer<'a> {
     graph: &'a Graph,
     weights: &'a Weights,
     sides: Sides,
-    /// The layer being written, for the names.
-    scope: usize,
+    opset: i64,
+    /// The module being written, for the names, and how often each name has been given.
+    scope: String,
+    uses: HashMap<String, usize>,
     out: protobuf::Graph,
 }
 
@@ -81,12 +105,13 @@ impl Writer<'_> {
     fn network(&mut self) {
         let graph = self.graph;
         let mut values: Vec<String> = Vec::new();
-        for node in &graph.nodes {
-            self.scope = node.layer;
+        for (id, node) in graph.nodes.iter().enumerate() {
+            self.scope = scopes::of(graph, id);
             let inputs: Vec<&str> = node.inputs.iter().map(|&input| &*values[input]).collect();
             let value = self.layer(node, &inputs);
             values.push(value);
         }
+        self.scope = format!("/model.{}", graph.nodes[graph.heads[0]].layer);
         let levels: Vec<_> =
             graph.heads.iter().enumerate().map(|(level, &head)| self.decode(level, &values[head])).collect();
         let levels: Vec<_> = levels.iter().map(String::as_str).collect();
@@ -99,9 +124,13 @@ impl Writer<'_> {
         match &node.op {
             Op::Input => INPUT.into(),
             Op::Conv { name, kernel, stride, pad } => {
-                let x = self.conv(&node.op, &format!("{name}.conv"), inputs[0], &window(*kernel, *stride, *pad));
-                let gate = self.op("Sigmoid", &[&x]);
-                self.op("Mul", &[&x, &gate])
+                let window = window(*kernel, *stride, *pad);
+                let x =
+                    self.within("conv", |writer| writer.conv(&node.op, &format!("{name}.conv"), inputs[0], &window));
+                self.within("act", |writer| {
+                    let gate = writer.op("Sigmoid", &[&x]);
+                    writer.op("Mul", &[&x, &gate])
+                })
             }
             Op::Head { name } => self.conv(&node.op, name, inputs[0], &window(1, 1, 0)),
             Op::Add => self.op("Add", inputs),
@@ -120,6 +149,14 @@ impl Writer<'_> {
         }
     }
 
+    fn within(&mut self, module: &str, write: impl FnOnce(&mut Self) -> String) -> String {
+        let inner = format!("{}/{module}", self.scope);
+        let outer = std::mem::replace(&mut self.scope, inner);
+        let value = write(self);
+        self.scope = outer;
+        value
+    }
+
     fn conv(&mut self, op: &Op, name: &str, x: &str, window: &[Attribute]) -> String {
         let (weight, bias) = fuse(op, self.weights).expect("a convolution has filters");
         let [weight, bias] = [("weight", weight), ("bias", bias)].map(|(field, HostTensor { shape, values })| {
@@ -134,22 +171,32 @@ impl Writer<'_> {
         let (anchors, fields) = (graph.anchors, graph.fields());
         // Fixed graphs spell out their shapes and constants, since small runtimes infer and broadcast little.
         // In a shape, 0 keeps the input's size and -1 takes what is left.
-        let (batch, cells, corners) = match self.sides {
-            Sides::Fixed([height, width]) => {
-                let (width, cells) = (width / stride, height / stride * (width / stride));
+        // `grid` is y and x, as in YOLOv5, or in a dynamic graph the two as one axis.
+        let (batch, cells, grid, corners) = match self.sides {
+            Sides::Fixed([batch, height, width]) => {
+                let (height, width) = (height / stride, width / stride);
                 let corner = |cell: usize| [cell % width, cell / width].map(|at| (at as f32 - 0.5) * stride as f32);
-                let corners: Vec<_> = (0..cells).flat_map(corner).collect();
-                (1, Some(cells), self.floats(&[1, anchors, cells, 2], &corners.repeat(anchors)))
+                let corners: Vec<_> = (0..height * width).flat_map(corner).collect();
+                let corners = self.floats(&[1, anchors, height, width, 2], &corners.repeat(anchors));
+                (batch as i64, Some(height * width), vec![height, width], corners)
             }
-            Sides::Dynamic => (0, None, self.dynamic_corners(logits, stride)),
+            Sides::Dynamic => (0, None, vec![1], self.within("grid", |writer| writer.dynamic_corners(logits, stride))),
         };
         let count = |per_cell: usize| cells.map_or(-1, |cells| (cells * per_cell) as i64);
-        let x = self.reshape(logits, &[batch, anchors as i64, fields as i64, count(1)]);
-        // [batch, anchor, y * x, 5 + nc]
-        let x = self.op_with("Transpose", &[&x], &[Attribute::ints("perm", &[0, 1, 3, 2])]);
+        let sides = if cells.is_some() { signed(&grid) } else { vec![-1] };
+        let x = self.reshape(logits, &[&[batch, anchors as i64, fields as i64], &sides[..]].concat());
+        // [batch, anchor, y, x, 5 + nc]
+        let last = 2 + grid.len();
+        let order: Vec<_> = [0, 1].into_iter().chain(3..=last).chain([2]).collect();
+        let x = self.op_with("Transpose", &[&x], &[Attribute::ints("perm", &order)]);
         let x = self.op("Sigmoid", &[&x]);
-        let split = [Attribute::int("axis", 3), Attribute::ints("split", &[2, 2, fields - 4])];
-        let [centre, size, scores] = self.node("Split", &[&x], &split);
+        let (axis, parts) = (Attribute::int("axis", last as i64), [2, 2, fields - 4]);
+        let [centre, size, scores] = if self.opset < 13 {
+            self.node("Split", &[&x], &[axis.clone(), Attribute::ints("split", &parts)])
+        } else {
+            let parts = self.ints(&[3], &signed(&parts));
+            self.node("Split", &[&x, &parts], std::slice::from_ref(&axis))
+        };
 
         let reach = self.floats(&[], &[2.0 * stride as f32]);
         let centre = self.op("Mul", &[&centre, &reach]);
@@ -158,12 +205,12 @@ impl Writer<'_> {
         let repeats = cells.unwrap_or(1);
         let sizes = self.weights[&graph.anchors_name].values[level * anchors * 2..][..anchors * 2].chunks_exact(2);
         let largest: Vec<_> = sizes.flat_map(|size| size.repeat(repeats)).map(|v| 4.0 * v * stride as f32).collect();
-        let largest = self.floats(&[1, anchors, repeats, 2], &largest);
+        let largest = self.floats(&[&[1, anchors], &grid[..], &[2]].concat(), &largest);
         let two = self.floats(&[], &[2.0]);
         let size = self.op("Pow", &[&size, &two]);
         let size = self.op("Mul", &[&size, &largest]);
 
-        let rows = self.op_with("Concat", &[&centre, &size, &scores], &[Attribute::int("axis", 3)]);
+        let rows = self.op_with("Concat", &[&centre, &size, &scores], &[axis]);
         self.reshape(&rows, &[batch, count(anchors), fields as i64])
     }
 
@@ -200,11 +247,20 @@ impl Writer<'_> {
     }
 
     fn node<const N: usize>(&mut self, kind: &str, inputs: &[&str], attributes: &[Attribute]) -> [String; N] {
-        let name = format!("/model.{}/{kind}_{}", self.scope, self.out.node.len());
+        let name = self.name(kind);
         let outputs: [String; N] = std::array::from_fn(|at| format!("{name}_output_{at}"));
         let (input, output) = (inputs.iter().map(|&input| input.into()).collect(), outputs.to_vec());
         self.out.node.push(protobuf::Node { input, output, name, op_type: kind.into(), attribute: attributes.into() });
         outputs
+    }
+
+    /// `Conv`, then `Conv_1` and so on within a scope.
+    fn name(&mut self, kind: &str) -> String {
+        let name = format!("{}/{kind}", self.scope);
+        match *self.uses.entry(name.clone()).and_modify(|uses| *uses += 1).or_default() {
+            0 => name,
+            earlier => format!("{name}_{earlier}"),
+        }
     }
 
     fn floats(&mut self, shape: &[usize], values: &[f32]) -> String {
@@ -222,7 +278,7 @@ impl Writer<'_> {
         data_type: i32,
         bytes: impl Iterator<Item = u8>,
     ) -> String {
-        let name = name.unwrap_or_else(|| format!("/model.{}/constant_{}", self.scope, self.out.initializer.len()));
+        let name = name.unwrap_or_else(|| self.name("Constant"));
         let tensor = protobuf::Tensor { dims: signed(shape), data_type, name: name.clone(), raw_data: bytes.collect() };
         self.out.initializer.push(tensor);
         name

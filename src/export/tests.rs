@@ -22,7 +22,7 @@ fn tiny() -> (ModelSpec, Graph, Weights, Vec<String>) {
 
 fn exported(sides: Sides) -> Model {
     let (_, graph, weights, names) = tiny();
-    Model::decode(&onnx(&graph, &weights, &names, sides).unwrap()[..]).unwrap()
+    Model::decode(&onnx(&graph, &weights, &names, sides, 12).unwrap()[..]).unwrap()
 }
 
 fn described(value: &ValueInfo) -> String {
@@ -33,7 +33,7 @@ fn described(value: &ValueInfo) -> String {
 #[test]
 fn the_graph_has_yolov5s_interface_and_defines_each_value_once_before_its_use() {
     for (sides, interface) in [
-        (Sides::Fixed([64, 96]), ["images 1 3 64 96", "output0 1 378 7"]),
+        (Sides::Fixed([2, 64, 96]), ["images 2 3 64 96", "output0 2 378 7"]),
         (Sides::Dynamic, ["images batch 3 height width", "output0 batch anchors 7"]),
     ] {
         let graph = exported(sides).graph;
@@ -58,7 +58,7 @@ fn class_names_stay_text_in_the_python_literal() {
 #[test]
 fn a_graph_over_the_formats_limit_is_refused_before_it_is_built() {
     let (_, graph, weights, names) = tiny();
-    let error = onnx(&graph, &weights, &names, Sides::Fixed([1 << 16; 2])).map(drop).unwrap_err();
+    let error = onnx(&graph, &weights, &names, Sides::Fixed([1, 1 << 16, 1 << 16]), 12).map(drop).unwrap_err();
     assert!(error.to_string().contains("2 GiB"), "{error}");
 }
 
@@ -79,4 +79,22 @@ fn safetensors_hold_every_entry_with_the_description_and_the_names() {
     let metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
     assert_eq!(serde_json::from_str::<ModelSpec>(&metadata["yaml"]).unwrap(), spec);
     assert_eq!(serde_json::from_str::<Vec<String>>(&metadata["names"]).unwrap(), names);
+}
+
+#[test]
+fn nodes_have_the_names_of_yolov5s_own_export() {
+    let spec = ModelSpec { nc: 1, width_multiple: 0.01, ..model::load_spec(Path::new("yolov5n")).unwrap() };
+    let graph = model::graph(&spec, "yolov5n").unwrap();
+    let weights = model::fresh_weights(&spec, &graph, 0);
+    let names = "0/conv/Conv 0/act/Mul 2/cv1/act/Sigmoid 2/m/m.0/cv2/conv/Conv 4/m/m.1/Add 2/Concat 9/m/MaxPool \
+                 9/m_2/MaxPool 11/Resize 12/Concat 24/m.0/Conv 24/m.2/Conv 24/Reshape_4 24/Transpose_2 24/Sigmoid_1";
+    for sides in [Sides::Fixed([1, 64, 64]), Sides::Dynamic] {
+        let nodes = Model::decode(&onnx(&graph, &weights, &["a".into()], sides, 12).unwrap()[..]).unwrap().graph.node;
+        for name in names.split(' ').map(|name| format!("/model.{name}")) {
+            let node = nodes.iter().find(|node| node.name == name).unwrap_or_else(|| panic!("no {name}"));
+            assert_eq!(node.output, [format!("{name}_output_0")]);
+        }
+        let head = nodes.iter().find(|node| node.name == "/model.24/m.1/Conv").unwrap();
+        assert_eq!(head.input[..2], ["/model.20/cv3/act/Mul_output_0", "model.24.m.1.weight"]);
+    }
 }

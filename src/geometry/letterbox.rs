@@ -18,11 +18,14 @@ pub struct Letterbox {
 }
 
 impl Letterbox {
-    /// For detection: the long side becomes `imgsz`, and the other is padded to a multiple of `stride`.
-    pub fn for_detection(original: Size, imgsz: usize, stride: usize) -> Self {
-        let full = Self::for_training(original, original, Size::square(imgsz));
-        let trim = |side: usize| side + (imgsz - side) % stride;
-        Self { input: Size::new(trim(full.resized.width), trim(full.resized.height)), ..full }
+    /// For detection: the image fills `bounds` one way, and the other is padded to a multiple of `stride`.
+    pub fn for_detection(original: Size, bounds: Size, stride: usize) -> Self {
+        let full = Self::for_training(original, original, bounds);
+        let trim = |side: usize, bound: usize| side + (bound - side) % stride;
+        Self {
+            input: Size::new(trim(full.resized.width, bounds.width), trim(full.resized.height, bounds.height)),
+            ..full
+        }
     }
 
     /// For validation, of an image held at the size `loaded`. It is never enlarged further.
@@ -77,7 +80,7 @@ mod tests {
 
     #[test]
     fn detection_pads_only_up_to_the_stride() {
-        let letterbox = Letterbox::for_detection(Size::new(1280, 720), 640, 32);
+        let letterbox = Letterbox::for_detection(Size::new(1280, 720), Size::square(640), 32);
         assert_eq!((letterbox.resized, letterbox.input), (Size::new(640, 360), Size::new(640, 384)));
         assert_eq!(letterbox.to_original(Rect::new(10.0, 12.0, 700.0, 112.0)), Rect::new(20.0, 0.0, 1280.0, 200.0));
     }

@@ -6,7 +6,7 @@ mod nms;
 use std::marker::PhantomData;
 
 pub use letterbox::Letterbox;
-pub use nms::{NmsSettings, nms};
+pub use nms::{Kept, NmsSettings, nms};
 
 /// The space of fractions of an image's width and height.
 #[derive(Clone, Copy, Debug, PartialEq)]

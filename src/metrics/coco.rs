@@ -37,7 +37,7 @@ pub struct Prediction {
 /// Area limits, both inclusive: all, small, medium, large.
 const SIZES: [(f64, f64); 4] = [(0.0, 1e10), (0.0, 1024.0), (1024.0, 9216.0), (9216.0, 1e10)];
 /// Detections that count, per image and category.
-const LIMIT: usize = 100;
+pub const LIMIT: usize = 100;
 
 /// One category's annotations and predictions in one image.
 #[derive(Default)]

@@ -51,7 +51,7 @@ pub fn add_confusions(confusion: &mut Confusion, detections: &[Detection<Origina
         }
     }
     let background = confusion.classes;
-    let mut count = |predicted: usize, actual: usize| confusion.counts[predicted * (background + 1) + actual] += 1;
+    let mut count = |predicted: usize, actual: usize| *confusion.counts.entry((predicted, actual)).or_default() += 1;
     let mut spare = vec![true; detections.len()];
     for (label, partner) in labels.iter().zip(partners) {
         let predicted = partner.map_or(background, |(index, _)| {
@@ -79,9 +79,9 @@ mod tests {
     }
 
     fn confusions(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u32> {
-        let mut confusion = Confusion { classes: 2, counts: vec![0; 9] };
+        let mut confusion = Confusion { classes: 2, ..Confusion::default() };
         add_confusions(&mut confusion, detections, labels);
-        confusion.counts
+        (0..9).map(|at| confusion.counts.get(&(at / 3, at % 3)).copied().unwrap_or(0)).collect()
     }
 
     #[test]

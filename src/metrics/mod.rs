@@ -30,7 +30,7 @@ struct ClassTally {
 
 impl Tally {
     pub fn new(classes: usize) -> Self {
-        let confusion = Confusion { classes, counts: vec![0; (classes + 1) * (classes + 1)] };
+        let confusion = Confusion { classes, ..Confusion::default() };
         Self { images: 0, classes: vec![ClassTally::default(); classes], confusion }
     }
 

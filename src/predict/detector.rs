@@ -1,6 +1,7 @@
 //! The library's way to load a model and find objects with it.
 
 use std::path::Path;
+use std::sync::Once;
 
 use image::RgbImage;
 
@@ -82,9 +83,11 @@ pub struct Detection {
 pub struct Detector {
     model: Model,
     names: Vec<String>,
-    imgsz: usize,
+    /// Images are scaled to fit into this.
+    bounds: Size,
     augment: bool,
     nms: NmsSettings,
+    told_of_cap: Once,
 }
 
 impl Detector {
@@ -96,10 +99,11 @@ impl Detector {
         model::check_weights(&graph, &checkpoint.weights, path.display())?;
         let request = Request { device: options.device.clone(), ..Request::default() };
         let model = Backend::open(&request, &checkpoint.spec, options.half, true)?.load(&graph, &checkpoint.weights)?;
-        Self::new(model, checkpoint.names, options)
+        Self::new(model, checkpoint.names, options, Size::square(options.imgsz))
     }
 
-    pub(crate) fn new(model: Model, names: Vec<String>, options: &DetectorOptions) -> Result<Self> {
+    /// `bounds` takes the place of `options.imgsz`.
+    pub(crate) fn new(model: Model, names: Vec<String>, options: &DetectorOptions, bounds: Size) -> Result<Self> {
         for (name, value) in [("conf_thres", options.conf_thres), ("iou_thres", options.iou_thres)] {
             if !(0.0..=1.0).contains(&value) {
                 return Err(Error::input(format!("{name} is {value}; use a number from 0 to 1")));
@@ -117,7 +121,16 @@ impl Detector {
             agnostic: options.agnostic_nms,
             classes: (!options.classes.is_empty()).then(|| options.classes.iter().map(|&id| id as u32).collect()),
         };
-        Ok(Self { imgsz: fit_image_size(options.imgsz, &model)?, model, names, augment: options.augment, nms })
+        let width = fit_image_size(bounds.width, &model)?;
+        let height = if bounds.height == bounds.width { width } else { fit_image_size(bounds.height, &model)? };
+        Ok(Self {
+            bounds: Size::new(width, height),
+            model,
+            names,
+            augment: options.augment,
+            nms,
+            told_of_cap: Once::new(),
+        })
     }
 
     /// The name of each class, by index.
@@ -127,7 +140,7 @@ impl Detector {
 
     /// The objects in an image file, most confident first. Its EXIF rotation is applied.
     pub fn detect_file(&self, image: impl AsRef<Path>) -> Result<Vec<Detection>> {
-        Ok(self.describe(&self.find(&load_image(image.as_ref())?)?))
+        self.detect(&load_image(image.as_ref())?)
     }
 
     /// The objects in an image given as rows of RGB bytes, top row first; most confident first.
@@ -137,12 +150,23 @@ impl Detector {
             let given = pixels.len();
             return Err(Error::input(format!("{given} bytes are not a {width}x{height} image; give 3 bytes a pixel")));
         };
-        Ok(self.describe(&self.find(&image)?))
+        self.detect(&image)
     }
 
-    pub(super) fn find(&self, image: &RgbImage) -> Result<Vec<geometry::Detection<Original>>> {
+    fn detect(&self, image: &RgbImage) -> Result<Vec<Detection>> {
+        let (found, capped) = self.find(image)?;
+        if capped {
+            let max_det = self.nms.max_det;
+            self.told_of_cap
+                .call_once(|| tracing::warn!("an image has more detections than max_det {max_det} allows; raise it"));
+        }
+        Ok(self.describe(&found))
+    }
+
+    /// The detections, and whether a cap left any out.
+    pub(super) fn find(&self, image: &RgbImage) -> Result<(Vec<geometry::Detection<Original>>, bool)> {
         let original = Size::new(image.width() as usize, image.height() as usize);
-        let letterbox = Letterbox::for_detection(original, self.imgsz, self.model.size_multiple());
+        let letterbox = Letterbox::for_detection(original, self.bounds, self.model.size_multiple());
         let Size { width, height } = letterbox.input;
         let images = Images { count: 1, height, width, pixels: letterbox_image(image, &letterbox) };
         let outputs = self.model.run(&images, self.augment)?;
@@ -150,7 +174,8 @@ impl Detector {
             let rect = letterbox.to_original(rect).map(f32::round_ties_even, f32::round_ties_even);
             geometry::Detection { rect, score, class }
         };
-        Ok(self.model.detections(&outputs[0], &self.nms).into_iter().map(restore).collect())
+        let kept = self.model.detections(&outputs[0], &self.nms);
+        Ok((kept.detections.into_iter().map(restore).collect(), kept.cut.is_some()))
     }
 
     pub(super) fn describe(&self, found: &[geometry::Detection<Original>]) -> Vec<Detection> {

@@ -1,11 +1,13 @@
-//! Result files that validation and detection write alike: their names, and detections as label rows.
+//! Result files that validation and detection write alike: their names, which never clash and always fit.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt::Write;
+use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::geometry::{Detection, Original, Size};
+
+/// The longest file name on the usual file systems, in bytes.
+const MAX_NAME: usize = 255;
 
 /// A different file stem for each path. Repeats, in any case, get `_2`, `_3` ..., so that no result replaces another.
 pub fn distinct_stems<'a>(paths: impl Iterator<Item = &'a Path>) -> Vec<String> {
@@ -27,37 +29,53 @@ pub fn distinct_stems<'a>(paths: impl Iterator<Item = &'a Path>) -> Vec<String> 
     stems.into_iter().map(distinct).collect()
 }
 
-/// Writes a file, making its folder if need be.
-pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
-    let written = path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(path, contents));
-    written.map_err(|cause| Error::writing(path, cause))
+/// For each of the distinct `stems`, what its frames' names start with if it `is_video`, and else itself.
+/// Frame 1 of `a.mp4` is `a_1`, unless there is an image such as `a_7.jpg`. Then it is `a_frame_1`.
+pub fn frame_prefixes(stems: &[String], is_video: impl Fn(usize) -> bool) -> Vec<String> {
+    let numbered = |stem: &String| {
+        let (start, number) = stem.rsplit_once('_')?;
+        (!number.starts_with(['0', '+']) && number.parse::<usize>().is_ok()).then(|| start.to_lowercase())
+    };
+    let of_kind = |video: bool| {
+        (0..stems.len()).filter(|&index| is_video(index) == video).map(|index| &stems[index]).collect::<Vec<_>>()
+    };
+    let of_images: HashSet<String> = of_kind(false).into_iter().filter_map(numbered).collect();
+    let mut of_videos: HashSet<String> = of_kind(true).into_iter().map(|stem| stem.to_lowercase()).collect();
+    let prefix = |(index, stem): (usize, &String)| {
+        let mut prefix = stem.clone();
+        if is_video(index) && of_images.contains(&stem.to_lowercase()) {
+            while of_images.contains(&prefix.to_lowercase()) || !of_videos.insert(prefix.to_lowercase()) {
+                prefix += "_frame";
+            }
+        }
+        prefix
+    };
+    stems.iter().enumerate().map(prefix).collect()
 }
 
-/// Writes `labels/STEM.txt` in `folder`: rows of class and normalised centre xywh, then the confidence if asked.
-/// An image without detections gets no file, as in YOLOv5.
-pub fn write_labels(
-    folder: &Path,
-    stem: &str,
-    detections: &[Detection<Original>],
-    size: Size,
-    with_confidence: bool,
-) -> Result<()> {
-    let path = folder.join("labels").join(format!("{stem}.txt"));
-    if detections.is_empty() {
-        // Under --exist-ok, an earlier run's rows would pass for this one's.
-        let _ = std::fs::remove_file(path);
-        return Ok(());
+/// `stem` and `ending`. If that is too long, the end of the stem gives way to a hash of it.
+pub fn file_name(stem: &str, ending: &str) -> String {
+    if stem.len() + ending.len() <= MAX_NAME {
+        return format!("{stem}{ending}");
     }
-    let mut text = String::new();
-    for detection in detections {
-        text += &detection.class.to_string();
-        let confidence = with_confidence.then_some(detection.score);
-        for value in detection.rect.normalised(size).xywh().into_iter().chain(confidence) {
-            let _ = write!(text, " {}", rounded(value, 6));
+    let ending = format!("~{:016x}{ending}", xxhash_rust::xxh3::xxh3_64(stem.as_bytes()));
+    format!("{}{ending}", &stem[..stem.floor_char_boundary(MAX_NAME - ending.len())])
+}
+
+/// Writes a file, making its folder if need be. The error is one of input if another file may still be written.
+pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
+    let written = path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(path, contents));
+    written.map_err(|cause| match cause.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::ReadOnlyFilesystem => {
+            Error::writing(path, cause)
         }
-        text.push('\n');
-    }
-    write_file(&path, text.as_bytes())
+        _ => unsavable(path, cause),
+    })
+}
+
+/// One result cannot be saved, which is no reason to give up the others.
+pub(super) fn unsavable(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::input(format!("{}: cannot write it: {cause}; choose another --name, or rename its source", path.display()))
 }
 
 /// The number nearest to `value` that prints with at most so many decimals.
@@ -69,7 +87,6 @@ pub fn rounded(value: f32, decimals: i32) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::geometry::Rect;
 
     #[test]
     fn repeated_stems_are_numbered_without_taking_another_files_name() {
@@ -78,13 +95,15 @@ mod tests {
     }
 
     #[test]
-    fn label_rows_are_normalised_and_replace_earlier_ones() {
-        let folder = tempfile::tempdir().unwrap();
-        let file = folder.path().join("labels/a.b.txt");
-        let found = [Detection { rect: Rect::new(10.0, 0.0, 30.0, 10.0), score: 0.9, class: 4 }];
-        write_labels(folder.path(), "a.b", &found, Size::new(100, 30), true).unwrap();
-        assert_eq!(std::fs::read_to_string(&file).unwrap(), "4 0.2 0.166667 0.2 0.333333 0.9\n");
-        write_labels(folder.path(), "a.b", &[], Size::new(100, 30), true).unwrap();
-        assert!(!file.exists());
+    fn frames_never_take_the_name_of_an_image_or_of_another_videos_frame() {
+        let stems = ["a", "a_frame", "b", "c", "A_7", "b_007", "c_x"].map(String::from);
+        assert_eq!(frame_prefixes(&stems, |index| index < 4)[..5], ["a_frame_frame", "a_frame", "b", "c", "A_7"]);
+    }
+
+    #[test]
+    fn only_names_that_are_too_long_are_shortened_and_they_stay_apart() {
+        assert_eq!(file_name(&"m".repeat(251), ".jpg"), "m".repeat(251) + ".jpg");
+        let [one, other] = ["1", "2"].map(|end| file_name(&("猫".repeat(83) + end), ".12.jpg"));
+        assert!(one != other && one.len() <= MAX_NAME && one.starts_with("猫猫") && one.ends_with(".12.jpg"), "{one}");
     }
 }

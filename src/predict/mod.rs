@@ -4,6 +4,7 @@
 mod backend;
 mod detector;
 pub mod files;
+mod labels;
 mod model;
 mod pictures;
 mod run;
@@ -12,6 +13,7 @@ mod video;
 
 pub use backend::Backend;
 pub use detector::{Detection, Detector, DetectorOptions, fit_image_size};
+pub use labels::LabelFolder;
 pub use model::{Model, Output};
 pub use pictures::Style;
 pub use run::{Frame, Run, Saving};

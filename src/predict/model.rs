@@ -2,17 +2,16 @@
 
 use crate::data::resize_bilinear;
 use crate::error::Result;
-use crate::geometry::{Detection, Input, NmsSettings, Size, nms};
+use crate::geometry::{Kept, NmsSettings, Size, nms};
 use crate::model::Decoder;
 use crate::types::batch::{Images, Logits};
 use crate::types::engine::Forward;
 use crate::types::graph::Graph;
 use crate::types::weights::Weights;
 
-/// A network on some device, with what it takes to read its output.
+/// A network on some device, with what it takes to read its output. An ensemble has several.
 pub struct Model {
-    forward: Box<dyn Forward>,
-    decoder: Decoder,
+    members: Vec<(Box<dyn Forward>, Decoder)>,
     size_multiple: usize,
     classes: usize,
 }
@@ -30,23 +29,34 @@ const PADDING: u8 = 114;
 
 /// The head's output for one image.
 pub struct Output {
-    /// `[view][level]`.
-    passes: Vec<Vec<Logits>>,
+    /// `[member][view][level]`.
+    passes: Vec<Vec<Vec<Logits>>>,
     width: usize,
 }
 
 impl Output {
-    /// Each level's logits for the image as it was given.
+    /// The first member's logits on each level, for the image as it was given.
     pub fn logits(&self) -> &[Logits] {
-        &self.passes[0]
+        &self.passes[0][0]
     }
 }
 
 impl Model {
     /// `forward` runs `graph` with `weights`.
     pub fn new(forward: Box<dyn Forward>, graph: &Graph, weights: &Weights) -> Self {
-        let decoder = Decoder::new(graph, weights);
-        Self { forward, decoder, size_multiple: graph.size_multiple(), classes: graph.classes }
+        let members = vec![(forward, Decoder::new(graph, weights))];
+        Self { members, size_multiple: graph.size_multiple(), classes: graph.classes }
+    }
+
+    /// An ensemble, whose members' boxes go through NMS together. They must have the same number of classes.
+    pub fn join(mut self, other: Self) -> Self {
+        assert_eq!(self.classes, other.classes);
+        self.members.extend(other.members);
+        Self { size_multiple: self.size_multiple.max(other.size_multiple), ..self }
+    }
+
+    pub fn classes(&self) -> usize {
+        self.classes
     }
 
     /// Input sides must be multiples of this.
@@ -56,37 +66,45 @@ impl Model {
 
     /// See [`Forward::wants_batches`].
     pub fn wants_batches(&self) -> bool {
-        self.forward.wants_batches()
+        self.members[0].0.wants_batches()
     }
 
     /// Runs the network: once, or with `augment` on three views.
     pub fn run(&self, images: &Images, augment: bool) -> Result<Vec<Output>> {
-        let first = self.forward.forward(images)?.into_iter();
-        let mut outputs: Vec<_> = first.map(|logits| Output { passes: vec![logits], width: images.width }).collect();
-        for view in AUGMENTED.iter().skip(1).filter(|_| augment) {
-            let pass = self.forward.forward(&view.of(images, self.size_multiple))?;
-            outputs.iter_mut().zip(pass).for_each(|(output, logits)| output.passes.push(logits));
+        let empty = |_| Output { passes: vec![Vec::new(); self.members.len()], width: images.width };
+        let mut outputs: Vec<_> = (0..images.count).map(empty).collect();
+        let views: Vec<_> =
+            AUGMENTED[1..].iter().filter(|_| augment).map(|view| view.of(images, self.size_multiple)).collect();
+        for (member, (forward, _)) in self.members.iter().enumerate() {
+            for view in std::iter::once(images).chain(&views) {
+                outputs
+                    .iter_mut()
+                    .zip(forward.forward(view)?)
+                    .for_each(|(output, logits)| output.passes[member].push(logits));
+            }
         }
         Ok(outputs)
     }
 
-    /// One image's detections, most confident first.
-    pub fn detections(&self, output: &Output, settings: &NmsSettings) -> Vec<Detection<Input>> {
-        let levels = output.logits().len();
+    /// One image's detections.
+    pub fn detections(&self, output: &Output, settings: &NmsSettings) -> Kept {
         let mut rows = Vec::new();
-        for (pass, (logits, view)) in output.passes.iter().zip(AUGMENTED).enumerate() {
-            // The largest view leaves large objects to the others, and the smallest leaves them the small ones.
-            let left_out = match (output.passes.len(), pass) {
-                (3, 0) => Some(levels - 1),
-                (3, 2) => Some(0),
-                _ => None,
-            };
-            let start = rows.len();
-            for level in (0..levels).filter(|&level| Some(level) != left_out) {
-                rows.extend(self.decoder.decode(level, &logits[level], settings.conf));
-            }
-            for row in rows[start..].chunks_exact_mut(5 + self.classes) {
-                view.restore(&mut row[..4], output.width);
+        for ((_, decoder), passes) in self.members.iter().zip(&output.passes) {
+            for (pass, (logits, view)) in passes.iter().zip(AUGMENTED).enumerate() {
+                let levels = logits.len();
+                // The largest view leaves large objects to the others, and the smallest leaves them the small ones.
+                let left_out = match (passes.len(), pass) {
+                    (3, 0) => Some(levels - 1),
+                    (3, 2) => Some(0),
+                    _ => None,
+                };
+                let start = rows.len();
+                for level in (0..levels).filter(|&level| Some(level) != left_out) {
+                    rows.extend(decoder.decode(level, &logits[level], settings.conf));
+                }
+                for row in rows[start..].chunks_exact_mut(5 + self.classes) {
+                    view.restore(&mut row[..4], output.width);
+                }
             }
         }
         nms(&rows, self.classes, settings)

@@ -1,6 +1,6 @@
 //! The pictures that `detect` saves: images with their boxes drawn, and cut-outs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Cursor;
 use std::path::Path;
 
@@ -8,8 +8,8 @@ use image::codecs::jpeg::JpegEncoder;
 use image::{GenericImageView, ImageFormat, RgbImage};
 
 use super::Detection;
-use super::files::write_file;
-use crate::error::{Error, Result};
+use super::files::{file_name, unsavable, write_file};
+use crate::error::Result;
 use crate::report::{BoxMark, draw_boxes};
 
 /// How boxes are drawn.
@@ -39,12 +39,19 @@ pub fn save(path: &Path, image: &RgbImage) -> Result<()> {
         Ok(format) if format != ImageFormat::Jpeg && format.writing_enabled() => image.write_to(&mut bytes, format),
         _ => JpegEncoder::new_with_quality(&mut bytes, 95).encode_image(image),
     };
-    encoded.map_err(|cause| Error::writing(path, cause))?;
+    encoded.map_err(|cause| unsavable(path, cause))?;
     write_file(path, bytes.get_ref())
 }
 
-/// Saves each detection with a small margin as `crops/CLASS/STEM.jpg`, then `STEM.2.jpg` and so on.
-pub fn save_crops(folder: &Path, stem: &str, image: &RgbImage, detections: &[Detection]) -> Result<()> {
+/// Saves each detection with a small margin as `crops/CLASS/STEM.jpg`, then `STEM.2.jpg` and so on. A number is
+/// passed over if that name is among the `stems` of all images, which are in lower case.
+pub fn save_crops(
+    folder: &Path,
+    stem: &str,
+    stems: &HashSet<String>,
+    image: &RgbImage,
+    detections: &[Detection],
+) -> Result<()> {
     let mut counts: HashMap<String, usize> = HashMap::new();
     for found in detections {
         let span = |axis: usize, side: u32| {
@@ -56,7 +63,10 @@ pub fn save_crops(folder: &Path, stem: &str, image: &RgbImage, detections: &[Det
         let ((left, width), (top, height)) = (span(0, image.width()), span(1, image.height()));
         let class = folder_name(&found.name);
         let count = counts.entry(class.to_lowercase()).and_modify(|count| *count += 1).or_insert(1);
-        let file = if *count == 1 { format!("{stem}.jpg") } else { format!("{stem}.{count}.jpg") };
+        while *count > 1 && stems.contains(&format!("{stem}.{count}").to_lowercase()) {
+            *count += 1;
+        }
+        let file = file_name(stem, &if *count == 1 { ".jpg".into() } else { format!(".{count}.jpg") });
         save(&folder.join("crops").join(class).join(file), &image.view(left, top, width, height).to_image())?;
     }
     Ok(())
@@ -84,12 +94,12 @@ mod tests {
     }
 
     #[test]
-    fn crops_have_a_margin_and_stop_at_the_edge() {
+    fn crops_have_a_margin_and_stop_at_the_edge_and_leave_another_images_name_alone() {
         let folder = tempfile::tempdir().unwrap();
         let found = |xyxy| Detection { class: 0, name: "cat".into(), confidence: 0.5, xyxy };
         let detections = [found([10.0, 10.0, 20.0, 15.0]), found([40.0, 30.0, 40.0, 30.0])];
-        save_crops(folder.path(), "a", &RgbImage::new(40, 30), &detections).unwrap();
+        save_crops(folder.path(), "a", &["a.2".into()].into(), &RgbImage::new(40, 30), &detections).unwrap();
         let size = |file| image::image_dimensions(folder.path().join("crops/cat").join(file)).unwrap();
-        assert_eq!([size("a.jpg"), size("a.2.jpg")], [(21, 16), (5, 5)]);
+        assert_eq!([size("a.jpg"), size("a.3.jpg")], [(21, 16), (5, 5)]);
     }
 }

@@ -5,12 +5,13 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use image::RgbImage;
 
+use super::files::write_file;
 use crate::error::{Error, Result};
 
 /// Four times an 8K frame.
@@ -41,7 +42,7 @@ impl Process {
         let messages = tempfile::tempfile().map_err(no_log)?;
         let program = std::env::var_os("YOLOTRAIN_FFMPEG").filter(|name| !name.is_empty()).unwrap_or("ffmpeg".into());
         let mut command = Command::new(&program);
-        command.args(["-nostdin", "-loglevel", "error"]).stdin(Stdio::null()).stdout(Stdio::null());
+        command.args(["-nostdin", "-loglevel", "level+warning"]).stdin(Stdio::null()).stdout(Stdio::null());
         command.stderr(messages.try_clone().map_err(no_log)?);
         let child = arguments(&mut command).spawn().map_err(|cause| {
             Error::input(format!(
@@ -66,21 +67,33 @@ impl Process {
         Ok((process, BufReader::new(pipe)))
     }
 
-    /// Waits for the end. A failure gives ffmpeg's last message.
+    /// Waits for the end. A failure gives ffmpeg's last complaint.
     fn wait(&mut self) -> Result<(), String> {
         let status = self.child.wait().map_err(|cause| cause.to_string())?;
         if status.success() {
             return Ok(());
         }
-        let mut bytes = Vec::new();
-        // Without its messages, the exit status still says that it failed.
-        let _ = self.messages.rewind().and_then(|()| self.messages.read_to_end(&mut bytes));
-        let text = String::from_utf8_lossy(&bytes);
-        if text.contains("matches no streams") {
+        if self.complaints().any(|text| text.contains("matches no streams")) {
             return Err("it has no video stream".into());
         }
-        Err(text.lines().rfind(|line| !line.trim().is_empty()).map_or(status.to_string(), str::to_owned))
+        Err(self.complaints().last().unwrap_or_else(|| status.to_string()))
     }
+
+    /// What it has said was wrong with its input or output.
+    fn complaints(&mut self) -> impl Iterator<Item = String> {
+        // Without its messages, the exit status still says whether it failed.
+        let _ = self.messages.rewind();
+        let lines = BufReader::new(&self.messages).split(b'\n').map_while(Result::ok);
+        lines.filter_map(|line| complaint(&String::from_utf8_lossy(&line)))
+    }
+}
+
+/// The text of a line such as `[h264 @ 0x55] [error] Invalid NAL unit size`, if it tells of a fault.
+fn complaint(line: &str) -> Option<String> {
+    let level = |tag| line.split_once(tag).map(|(_, text)| text.trim().to_owned());
+    let corrupt = || level("[warning]").filter(|text| text.contains("corrupt"));
+    // Two frames may have the same time, which means nothing to a pipe of pictures.
+    level("[error]").or_else(|| level("[fatal]")).or_else(corrupt).filter(|text| !text.contains("monotonically"))
 }
 
 impl Drop for Process {
@@ -99,12 +112,14 @@ pub fn require_ffmpeg(video: &Path) -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rate(pub u64, pub u64);
 
-/// A video's frames, upright.
+/// A video's frames, upright and each once, however unevenly they are timed.
 pub struct Reader {
     path: PathBuf,
     process: Process,
     pipe: BufReader<ChildStdout>,
-    pub rate: Rate,
+    /// As the file states it.
+    rate: Rate,
+    frames: usize,
 }
 
 impl Reader {
@@ -116,18 +131,68 @@ impl Reader {
         pipe.read_to_end(&mut header).map_err(|cause| undecodable(path, cause))?;
         probe.wait().map_err(|cause| undecodable(path, cause))?;
         let rate = frame_rate(&header).ok_or_else(|| undecodable(path, "it has no frames"))?;
+        // Without this, ffmpeg repeats and drops frames to keep the rate. Version 5.1 renamed the option.
+        let mut trial = Process::start(path, |command| command.args(["-fps_mode", "passthrough", "-version"]))?;
+        let timing = if trial.wait().is_ok() { "-fps_mode" } else { "-vsync" };
         // Each PPM frame states its own size, which ffmpeg's rotation may have swapped.
-        let (process, pipe) = Process::decode(path, &["-f", "image2pipe", "-c:v", "ppm", "-pix_fmt", "rgb24"])?;
-        Ok(Self { path: path.into(), process, pipe, rate })
+        let (process, pipe) =
+            Process::decode(path, &[timing, "passthrough", "-f", "image2pipe", "-c:v", "ppm", "-pix_fmt", "rgb24"])?;
+        Ok(Self { path: path.into(), process, pipe, rate, frames: 0 })
     }
 
+    /// The rate at which its frames last as long as the video does. Reads the file, but decodes nothing.
+    pub fn average_rate(&self) -> Rate {
+        let packets = Process::decode(&self.path, &["-c", "copy", "-f", "framecrc"]).ok();
+        let measured = packets.and_then(|(_process, pipe)| measured_rate(pipe));
+        // Times are rounded, so the stated rate is the more exact one if it is about right.
+        let per_second = |Rate(frames, seconds)| frames as f64 / seconds as f64;
+        measured.filter(|&rate| (per_second(rate) / per_second(self.rate) - 1.0).abs() > 0.01).unwrap_or(self.rate)
+    }
+
+    /// The end of a video that is cut off or damaged is an error, although ffmpeg counts it as a success.
     pub fn next_frame(&mut self) -> Result<Option<RgbImage>> {
         let frame = read_ppm(&mut self.pipe).map_err(|cause| undecodable(&self.path, cause))?;
-        if frame.is_none() {
-            self.process.wait().map_err(|cause| undecodable(&self.path, cause))?;
+        if frame.is_some() {
+            self.frames += 1;
+            return Ok(frame);
         }
-        Ok(frame)
+        self.process.wait().map_err(|cause| undecodable(&self.path, cause))?;
+        let complaint = self.process.complaints().next();
+        match complaint.or_else(|| is_cut_gif(&self.path).then(|| "it lacks its last byte".into())) {
+            Some(cause) => Err(Error::input(format!(
+                "{}: it is cut off or damaged ({cause}), so the {} frames that were read may not be all; copy it again",
+                self.path.display(),
+                self.frames
+            ))),
+            None => Ok(None),
+        }
     }
+}
+
+/// ffmpeg says nothing about a GIF that ends before its trailer.
+fn is_cut_gif(path: &Path) -> bool {
+    let (mut start, mut end) = ([0; 4], [0; 1]);
+    let read = File::open(path).and_then(|mut file| {
+        file.read_exact(&mut start)?;
+        file.seek(SeekFrom::End(-1))?;
+        file.read_exact(&mut end)
+    });
+    read.is_ok() && start == *b"GIF8" && end != *b";"
+}
+
+/// From a time base, `#tb 0: 1/90000`, and a line for each packet, of which the third field is its time.
+fn measured_rate(packets: impl BufRead) -> Option<Rate> {
+    let (mut tick, mut count, mut first, mut last) = (None, 0_u64, i64::MAX, i64::MIN);
+    for line in packets.lines().map_while(Result::ok) {
+        if let Some((seconds, ticks)) = line.strip_prefix("#tb 0: ").and_then(|base| base.trim().split_once('/')) {
+            tick = seconds.parse::<u64>().ok().zip(ticks.parse::<u64>().ok());
+        } else if let Some(time) = line.split(',').nth(2).and_then(|time| time.trim().parse::<i64>().ok()) {
+            (count, first, last) = (count + 1, first.min(time), last.max(time));
+        }
+    }
+    let (seconds, ticks) = tick?;
+    let span = last.checked_sub(first).filter(|&span| span > 0)? as f64 * seconds as f64 / ticks as f64;
+    Some(Rate((1000.0 * (count - 1) as f64 / span).round() as u64, 1000)).filter(|rate| rate.0 > 0)
 }
 
 fn undecodable(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -160,29 +225,41 @@ fn read_ppm(pipe: &mut impl BufRead) -> std::io::Result<Option<RgbImage>> {
 /// An MP4 file being written, without sound.
 pub struct Writer {
     path: PathBuf,
-    process: Process,
+    rate: Rate,
+    /// Started by the first frame, which gives the size.
+    process: Option<Process>,
 }
 
 impl Writer {
-    pub fn create(path: &Path, (width, height): (u32, u32), Rate(frames, seconds): Rate) -> Result<Self> {
-        let process = Process::start(path, |command| {
+    pub fn new(path: &Path, rate: Rate) -> Self {
+        Self { path: path.into(), rate, process: None }
+    }
+
+    fn start(path: &Path, (width, height): (u32, u32), Rate(frames, seconds): Rate) -> Result<Process> {
+        // Tells a name that cannot be written from a failure of ffmpeg.
+        write_file(path, b"")?;
+        Process::start(path, |command| {
             command.args(["-f", "rawvideo", "-pix_fmt", "rgb24", "-video_size", &format!("{width}x{height}")]);
             command.args(["-framerate", &format!("{frames}/{seconds}"), "-i", "pipe:0"]);
             // Players want 4:2:0, which needs even sides. The quality is for builds that lack H.264.
             command.args(["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-pix_fmt", "yuv420p", "-q:v", "3"]);
             command.args(["-f", "mp4", "-y"]).arg(address(path)).stdin(Stdio::piped())
-        })?;
-        Ok(Self { path: path.into(), process })
+        })
     }
 
     pub fn write(&mut self, frame: &RgbImage) -> Result<()> {
-        let written = self.process.child.stdin.as_mut().map_or(Ok(()), |pipe| pipe.write_all(frame));
+        let process = match &mut self.process {
+            Some(process) => process,
+            None => self.process.insert(Self::start(&self.path, frame.dimensions(), self.rate)?),
+        };
+        let written = process.child.stdin.as_mut().map_or(Ok(()), |pipe| pipe.write_all(frame));
         // A broken pipe says less than ffmpeg does.
         written.or_else(|cause| self.finish().and(Err(Error::writing(&self.path, cause))))
     }
 
     pub fn finish(&mut self) -> Result<()> {
-        self.process.wait().map_err(|cause| Error::writing(&self.path, format_args!("ffmpeg failed: {cause}")))
+        let ended = self.process.as_mut().map_or(Ok(()), Process::wait);
+        ended.map_err(|cause| Error::writing(&self.path, format_args!("ffmpeg failed: {cause}")))
     }
 }
 
@@ -207,5 +284,13 @@ mod tests {
     #[test]
     fn the_frame_rate_stays_a_fraction() {
         assert_eq!(frame_rate(b"YUV4MPEG2 W2 H2 F30000:1001 Ip\nFRAME\n\xff"), Some(Rate(30000, 1001)));
+    }
+
+    #[test]
+    fn the_average_rate_follows_from_the_packets_times_in_any_order() {
+        let packets =
+            "#tb 0: 1/100\n#sar 0: 1/1\n0, -1, 0, 1, 9, 0x1\n0, 0, 80, 1, 9, 0x1, F=0x0\n0, 1, 10, 1, 9, 0x1\n";
+        assert_eq!(measured_rate(packets.as_bytes()), Some(Rate(2500, 1000)));
+        assert_eq!(measured_rate(&b"#tb 0: 1/100\n0, 0, 0, 1, 9, 0x1\n"[..]), None);
     }
 }

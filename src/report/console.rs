@@ -4,9 +4,8 @@ use std::time::Instant;
 
 use indicatif::ProgressBar;
 
-use super::event::best_row;
 use super::progress::{PLAIN_PERIOD, add_bar};
-use super::{EpochRow, Step, Trained, words};
+use super::{EpochRow, Step, Trained, best_row, words};
 use crate::types::engine::Losses;
 
 #[derive(Default)]

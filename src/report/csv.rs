@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{EpochRow, Unsaved, replace, replace_or_explain, words};
-use crate::error::Result;
+use super::{EpochRow, replace_or_explain, words};
+use crate::error::{Error, Result};
+use crate::types::atomic::{Unsaved, try_replace};
 
 /// Gets the rows when `results.csv` is held open to the end.
 const STAND_IN: &str = "results-complete.csv";
@@ -21,7 +22,7 @@ impl ResultsCsv {
 
     pub fn write(&mut self, rows: &[EpochRow]) -> Result<()> {
         let text = text(rows);
-        match replace(&self.path, text.as_bytes()) {
+        match try_replace(&self.path, text.as_bytes()) {
             Ok(()) => {
                 // An earlier start may have left one, which now lacks rows.
                 let _ = std::fs::remove_file(self.path.with_file_name(STAND_IN));
@@ -35,7 +36,7 @@ impl ResultsCsv {
                     tracing::warn!("{}: cannot update it: {cause}; {cure}", self.path.display());
                 }
             }
-            Err(Unsaved::Folder(error)) => return Err(error),
+            Err(Unsaved::Folder(cause)) => return Err(Error::writing(&self.path, cause)),
         }
         Ok(())
     }
@@ -43,7 +44,7 @@ impl ResultsCsv {
     /// The last chance for waiting rows. If the file is still held they go to one beside it.
     pub fn close(&mut self) {
         let Some(text) = self.waiting.take() else { return };
-        if replace(&self.path, text.as_bytes()).is_err() {
+        if try_replace(&self.path, text.as_bytes()).is_err() {
             let other = self.path.with_file_name(STAND_IN);
             match replace_or_explain(&other, text.as_bytes()) {
                 Ok(()) => {
@@ -78,7 +79,8 @@ mod tests {
     fn the_columns_are_those_of_yolov5() {
         let metrics = Metrics { precision: 0.4, recall: 0.5, map50: 0.6, map50_95: 0.123456 };
         let lr = [0.07, 1e-5, 2e-5];
-        let row = EpochRow { epoch: 0, train: [0.1, 0.2, 0.3], metrics, val: [0.7, 0.8, 0.9], lr, validated: true };
+        let row =
+            EpochRow { epoch: 0, train: [0.1, 0.2, 0.3], metrics, val: [0.7, 0.8, 0.9], lr, ..EpochRow::default() };
         let text = text(&[row]);
         assert!(text.lines().all(|line| line.split(',').all(|cell| cell.len() == 20)));
         assert_eq!(

@@ -38,6 +38,9 @@ pub struct EpochRow {
     pub lr: [f64; 3],
     /// Whether `metrics` and `val` are this epoch's own.
     pub validated: bool,
+    /// The validation split has changed since, so later rows cannot be compared with this one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub outdated: bool,
 }
 
 impl EpochRow {
@@ -121,9 +124,22 @@ pub struct Training {
     pub seconds: f64,
     /// The most bytes that were reserved on the GPU.
     pub memory: Option<u64>,
+    /// The epoch that `best.mpk` holds, where that is known. A fitter one may not have been saved.
+    pub kept_epoch: Option<usize>,
+    /// Each resume that changed a setting: the epochs done by then, and its arguments.
+    pub resumes: Vec<(usize, Vec<String>)>,
 }
 
-/// The epoch that `best.mpk` holds: the last of the validated ones with the highest fitness.
-pub(super) fn best_row(rows: &[EpochRow]) -> Option<&EpochRow> {
-    rows.iter().filter(|row| row.validated).max_by(|a, b| a.metrics.fitness().total_cmp(&b.metrics.fitness()))
+impl Training {
+    /// The row of the model in `best.mpk`.
+    pub(super) fn kept_row(&self) -> Option<&EpochRow> {
+        self.kept_epoch.map_or_else(|| best_row(&self.rows), |epoch| self.rows.get(epoch))
+    }
+}
+
+/// The fittest epoch on the present validation split. Of equals, the latest.
+pub fn best_row(rows: &[EpochRow]) -> Option<&EpochRow> {
+    rows.iter()
+        .filter(|row| row.validated && !row.outdated)
+        .max_by(|a, b| a.metrics.fitness().total_cmp(&b.metrics.fitness()))
 }

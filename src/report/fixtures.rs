@@ -10,7 +10,15 @@ pub fn rows(count: usize) -> Vec<EpochRow> {
     let row = |epoch: usize| {
         let rest = 1.0 / (epoch as f32 / 4.0 + 1.1);
         let (train, val) = ([0.1, 0.2, 0.03].map(|loss| loss * rest), [0.11, 0.25, 0.04].map(|loss| loss * rest));
-        EpochRow { epoch, train, metrics: metrics(1.0 - f64::from(rest)), val, lr: [0.01; 3], validated: true }
+        EpochRow {
+            epoch,
+            train,
+            metrics: metrics(1.0 - f64::from(rest)),
+            val,
+            lr: [0.01; 3],
+            validated: true,
+            outdated: false,
+        }
     };
     (0..count).map(row).collect()
 }
@@ -59,7 +67,10 @@ pub fn validation(names: &[&str]) -> Validation {
         mean_f1: classes[0].curves.f1.clone(),
         classes,
         best_confidence: 0.5,
-        confusion: Confusion { classes: names.len(), counts: (0..side * side).map(count).collect() },
+        confusion: Confusion {
+            classes: names.len(),
+            counts: (0..side * side).map(|at| ((at / side, at % side), count(at))).collect(),
+        },
         gallery: Gallery { batches: vec![pictures.clone()], misses: pictures.clone(), false_alarms: pictures },
         ..Validation::default()
     }

@@ -2,9 +2,8 @@
 
 use base64::Engine;
 
-use super::event::best_row;
 use super::pictures::Curve;
-use super::{About, Training, table, words};
+use super::{About, Training, best_row, table, words};
 use crate::types::results::{COCO_FIGURES, Mark, Picture, Validation};
 
 /// The page's pictures, encoded. Those that are missing are left out.
@@ -27,6 +26,7 @@ pub fn page(about: &About, results: &Validation, training: Option<&Training>, fi
     let body = [
         headline(results),
         section("Dataset warnings", &warnings(about)),
+        section("Read with care", &cautions(results)),
         section("Run", &run(about, results, training)),
         section("Training", &history.unwrap_or_default()),
         section("Classes", &classes(results)),
@@ -91,12 +91,21 @@ fn warnings(about: &About) -> String {
     about.warnings.iter().map(|warning| format!("<pre class=\"warning\">{}</pre>\n", lines(warning))).collect()
 }
 
+fn cautions(results: &Validation) -> String {
+    results.cautions.iter().map(|caution| format!("<p>{}</p>\n", text(caution))).collect()
+}
+
 fn run(about: &About, results: &Validation, training: Option<&Training>) -> String {
     let mut facts =
         vec![("Device", text(&about.device)), ("Dataset", text(&about.dataset)), ("Model", text(&about.model))];
     if let Some(training) = training {
-        if let Some(best) = best_row(&training.rows) {
-            facts.push(("Best epoch", format!("{} of {}", best.epoch + 1, training.rows.len())));
+        if let Some(kept) = training.kept_row() {
+            let fitter = best_row(&training.rows).filter(|best| best.metrics.fitness() > kept.metrics.fitness());
+            let note = fitter.map(|best| format!("; epoch {} was fitter, but its model was not saved", best.epoch + 1));
+            facts.push((
+                "Best epoch",
+                format!("{} of {}{}", kept.epoch + 1, training.rows.len(), note.unwrap_or_default()),
+            ));
         }
         if training.images > 0 {
             let (speed, time) = (words::speed(training.images, training.seconds), words::duration(training.seconds));
@@ -111,7 +120,12 @@ fn run(about: &About, results: &Validation, training: Option<&Training>) -> Stri
         true => String::new(),
         false => format!("<p>To run it again:</p>\n<pre>{}</pre>", text(&words::command_line(&about.command))),
     };
-    format!("<dl>\n{list}</dl>\n{command}")
+    let resume = |(epochs, arguments): &(usize, Vec<String>)| {
+        let command = text(&words::command_line(arguments));
+        format!("\n<p>After {epochs} epochs it was resumed with other settings:</p>\n<pre>{command}</pre>")
+    };
+    let resumes: String = training.iter().flat_map(|training| &training.resumes).map(resume).collect();
+    format!("<dl>\n{list}</dl>\n{command}{resumes}")
 }
 
 fn classes(results: &Validation) -> String {
@@ -142,7 +156,7 @@ fn curves(figures: &Figures) -> String {
 /// The matrix, and its largest errors in words, which stay legible with any number of classes.
 fn confusion(results: &Validation, figures: &Figures) -> String {
     let side = results.confusion.classes + 1;
-    let cells = results.confusion.counts.iter().enumerate().map(|(at, &count)| (count, at / side, at % side));
+    let cells = results.confusion.counts.iter().map(|(&(predicted, truth), &count)| (count, predicted, truth));
     let mut errors: Vec<_> = cells.filter(|&(count, predicted, truth)| count > 0 && predicted != truth).collect();
     errors.sort_by_key(|&(count, ..)| std::cmp::Reverse(count));
     let name = |class: usize| results.names.get(class).map_or("<i>nothing</i>".into(), |name| text(name));
@@ -207,5 +221,17 @@ mod tests {
         assert!(!page.contains("<script"));
         // A warning, three facts, the command, the class table, four of the commonest errors and the photo.
         assert_eq!(page.matches("&lt;script&gt;alert(1)&amp;lt;").count(), 11);
+    }
+
+    #[test]
+    fn the_best_epoch_is_the_one_that_was_saved() {
+        let mut rows = crate::report::fixtures::rows(3);
+        rows[2].metrics.map50_95 = 0.0;
+        let said = |kept_epoch| {
+            let training = Training { rows: rows.clone(), kept_epoch, ..Training::default() };
+            run(&About::default(), &validation(&["a"]), Some(&training))
+        };
+        assert!(said(Some(2)).contains("<dd>3 of 3; epoch 2 was fitter, but its model was not saved</dd>"));
+        assert!(said(Some(1)).contains("<dd>2 of 3</dd>") && said(None).contains("<dd>2 of 3</dd>"));
     }
 }

@@ -6,7 +6,7 @@ use std::io::{IsTerminal, Write as _};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use tracing::field::Field;
 use tracing::{Level, Subscriber};
@@ -76,7 +76,7 @@ pub(super) fn print(text: &str) {
 
 /// Adds lines to the log file alone.
 fn record(text: &str) {
-    let stamp = words::timestamp(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
+    let stamp = humantime::format_rfc3339_seconds(SystemTime::now());
     let lines: String = text.lines().map(|line| format!("{stamp} {line}\n")).collect();
     let log = &mut *log_file();
     match &mut log.file {

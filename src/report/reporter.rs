@@ -11,7 +11,7 @@ use super::console::Console;
 use super::csv::ResultsCsv;
 use super::pictures::{self, Album};
 use super::tensorboard::EventFile;
-use super::{About, EpochRow, Event, Training};
+use super::{About, EpochRow, Event, Training, best_row};
 use crate::error::{Error, Result};
 
 enum Message {
@@ -145,7 +145,7 @@ fn paint(folder: &Path, names: &[String], messages: Receiver<Message>) {
         }
         // Epochs that end faster than they are drawn are drawn together.
         if let Some(rows) = newest_rows.take_if(|rows| messages.is_empty() && !rows.is_empty()) {
-            album.add("results.png", &|| pictures::history(&rows));
+            album.add("results.png", &|| pictures::history(&rows, best_row(&rows)));
         }
     }
 }
@@ -173,19 +173,22 @@ mod tests {
         assert!(!folder.path().join("results.png").exists());
     }
 
-    /// Writing to a pipe waits for a reader, so a pipe in the place of a picture's draft holds the painter still.
+    /// Opening a pipe waits for its other end, so a pipe that poses as an abandoned draft holds the painter still.
     #[cfg(unix)]
     #[test]
     fn epochs_go_on_while_a_picture_is_stuck() {
         let folder = tempfile::tempdir().unwrap();
         let path = |name| folder.path().join(name);
-        assert!(std::process::Command::new("mkfifo").arg(path("results.png.tmp")).status().unwrap().success());
+        let pipe = path(".results.png.0-0.partial");
+        assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
         let reporter = Reporter::start(Some(folder.path()), &About::default(), rows(1), true).unwrap();
         for done in 2..=50 {
             reporter.rows(&rows(done)).unwrap();
         }
         assert_eq!(fs::read_to_string(path("results.csv")).unwrap().lines().count(), 51);
         assert!(!path("results.png").exists());
-        assert!(fs::read(path("results.png.tmp")).unwrap().starts_with(b"\x89PNG"));
+        let _other_end = fs::File::create(&pipe).unwrap();
+        reporter.finish();
+        assert!(fs::read(path("results.png")).unwrap().starts_with(b"\x89PNG"));
     }
 }

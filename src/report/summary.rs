@@ -11,8 +11,9 @@ pub fn introduce(about: &About) {
     tracing::info!("Device:  {}\nDataset: {}\nModel:   {}", about.device, about.dataset, about.model);
 }
 
-/// Prints a validation's table, speed and COCO figures to standard output, and to the log file.
+/// Warns of what is amiss, and prints a validation's table, speed and COCO figures to standard output, and to the log file.
 pub fn print_validation(results: &Validation, per_class: bool) {
+    results.cautions.iter().for_each(|caution| tracing::warn!("{caution}"));
     log::print(&format!("\n{}", table::text(results, per_class)));
 }
 
@@ -33,13 +34,13 @@ fn draw(folder: &Path, results: &Validation, training: Option<&Training>) -> htm
             album.add(&name, &|| Ok(pictures::validation_batch(batch, detections, names)));
         }
     }
-    let rows = training.map(|training| &training.rows).filter(|rows| !rows.is_empty());
+    let training = training.filter(|training| !training.rows.is_empty());
     let mistakes = |pictures: &[_]| {
         let jpeg = |picture| pictures::encode("jpg", &|| Ok(pictures::mistakes(picture, names))).ok();
         pictures.iter().map(jpeg).collect()
     };
     html::Figures {
-        history: rows.and_then(|rows| album.add("results.png", &|| pictures::history(rows))),
+        history: training.and_then(|it| album.add("results.png", &|| pictures::history(&it.rows, it.kept_row()))),
         curves: Curve::ALL.map(|curve| album.add(curve.file_name(), &|| pictures::curve(curve, results))),
         confusion: album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&results.confusion, names))),
         misses: mistakes(&gallery.misses),

@@ -1,6 +1,6 @@
 //! A validation as text: a row per class, the speed and COCO's figures.
 
-use unicode_width::UnicodeWidthStr;
+use console::{Alignment, measure_text_width, pad_str};
 
 use super::words;
 use crate::types::results::{COCO_FIGURES, Metrics, Speed, Validation};
@@ -41,11 +41,11 @@ pub fn text(results: &Validation, per_class: bool) -> String {
     lines.extend(shown.map(|row| (words::printable(row.name), row.figures)));
 
     // Padding goes by columns on the screen, of which a Chinese character takes two.
-    let width = lines.iter().map(|(name, _)| name.width()).max().unwrap_or(0).min(40);
+    let width = lines.iter().map(|(name, _)| measure_text_width(name)).max().unwrap_or(0).min(40);
     let mut text = String::new();
     for (name, figures) in lines {
-        let padding = " ".repeat(width.saturating_sub(name.width()));
-        text += &format!("{name}{padding}{}\n", figures.map(|figure| format!(" {figure:>9}")).concat());
+        let name = pad_str(&name, width, Alignment::Left, None);
+        text += &format!("{name}{}\n", figures.map(|figure| format!(" {figure:>9}")).concat());
     }
     text += &format!("P and R are at confidence {:.3}, where F1 is best. ", results.best_confidence);
     text += "mAP is by YOLOv5's definition.\n";
@@ -69,7 +69,7 @@ mod tests {
     #[test]
     fn columns_line_up_whatever_the_script() {
         let text = text(&validation(&["cat", "红细胞", "e\u{301}clair", "\x1b[2J"]), true);
-        let widths: Vec<_> = text.lines().take(6).map(UnicodeWidthStr::width).collect();
+        let widths: Vec<_> = text.lines().take(6).map(measure_text_width).collect();
         assert_eq!(widths, [66; 6], "{text}");
         assert!(!text.contains('\x1b'));
     }

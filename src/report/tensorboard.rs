@@ -22,15 +22,26 @@ struct Event {
     file_version: Option<String>,
     #[prost(message, optional, tag = "5")]
     summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    session_log: Option<SessionLog>,
 }
 
-#[derive(Message)]
+/// With the status `START`, it has TensorBoard forget what it has read from its step on.
+#[derive(Message, PartialEq)]
+struct SessionLog {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+const START: SessionLog = SessionLog { status: 1 };
+
+#[derive(Message, PartialEq)]
 struct Summary {
     #[prost(message, repeated, tag = "1")]
     value: Vec<Scalar>,
 }
 
-#[derive(Message)]
+#[derive(Message, PartialEq)]
 struct Scalar {
     #[prost(string, tag = "1")]
     tag: String,
@@ -39,7 +50,8 @@ struct Scalar {
     simple_value: Option<f32>,
 }
 
-/// The run's one event file. It grows by appending, which is how a running TensorBoard follows it.
+/// The run's event file. It grows by appending, across resumes too, which is how a running TensorBoard follows it.
+/// That TensorBoard stops for good if a file that it has read goes away, so none is ever removed.
 pub struct EventFile {
     folder: PathBuf,
     /// The file, and how many rows it has.
@@ -65,7 +77,7 @@ impl EventFile {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
         let (mut file, written) = match self.open.take() {
             Some((file, written)) if written <= rows.len() => (file, written),
-            _ => (self.create(now)?, 0),
+            _ => self.open(rows, now)?,
         };
         let records: Vec<u8> = rows[written..].iter().flat_map(|row| record(&scalars(row, now))).collect();
         file.write_all(&records)?;
@@ -73,18 +85,48 @@ impl EventFile {
         Ok(())
     }
 
-    /// Replaces the files of earlier starts, whose last epochs a resume may repeat.
-    fn create(&self, now: f64) -> io::Result<File> {
-        for entry in fs::read_dir(&self.folder)?.flatten() {
-            if entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(SUFFIX)) {
-                let _ = fs::remove_file(entry.path());
-            }
+    /// The newest file and its number of rows, if those are the first of `rows`. Otherwise a new file, which
+    /// supersedes the others.
+    fn open(&self, rows: &[EpochRow], now: f64) -> io::Result<(File, usize)> {
+        let stamped = |entry: fs::DirEntry| {
+            let stamp: f64 = entry.file_name().to_str()?.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?.parse().ok()?;
+            Some((stamp, entry.path()))
+        };
+        let newest = fs::read_dir(&self.folder)?.flatten().filter_map(stamped).max_by(|a, b| a.0.total_cmp(&b.0));
+        if let Some((_, path)) = &newest
+            && let Some(written) = rows_in(&fs::read(path)?, rows)
+        {
+            return Ok((File::options().append(true).open(path)?, written));
         }
-        let mut file = File::create(self.folder.join(format!("{PREFIX}{now:.3}{SUFFIX}")))?;
+        // TensorBoard reads the files in the order of their names, whatever the clock says.
+        let stamp = newest.as_ref().map_or(now, |(stamp, _)| now.max(stamp + 1.0));
+        let mut file = File::create(self.folder.join(format!("{PREFIX}{stamp:.3}{SUFFIX}")))?;
         let version = Event { wall_time: now, file_version: Some("brain.Event:2".into()), ..Event::default() };
-        file.write_all(&record(&version))?;
-        Ok(file)
+        let restart = Event { wall_time: now, session_log: Some(START), ..Event::default() };
+        // It takes the first `START` of a run for the start itself, and only a later one for a restart.
+        let restarts = if newest.is_some() { 2 } else { 0 };
+        file.write_all(&[record(&version), record(&restart).repeat(restarts)].concat())?;
+        Ok((file, 0))
     }
+}
+
+/// The events of a file, unless it is cut off or damaged.
+fn events(mut bytes: &[u8]) -> Option<Vec<Event>> {
+    let mut events = Vec::new();
+    while !bytes.is_empty() {
+        let length = usize::try_from(u64::from_le_bytes(*bytes.first_chunk()?)).ok()?;
+        let event = Event::decode(bytes.get(12..)?.get(..length)?).ok()?;
+        bytes = bytes.strip_prefix(&record(&event)[..])?;
+        events.push(event);
+    }
+    Some(events).filter(|events| !events.is_empty())
+}
+
+/// How many of `rows` a file holds, unless it holds anything else.
+fn rows_in(bytes: &[u8], rows: &[EpochRow]) -> Option<usize> {
+    let written: Vec<_> = events(bytes)?.into_iter().filter(|event| event.summary.is_some()).collect();
+    let same = |(event, row): (&Event, &EpochRow)| event.summary == scalars(row, 0.0).summary;
+    written.iter().zip(rows.get(..written.len())?).all(same).then_some(written.len())
 }
 
 fn scalars(row: &EpochRow, wall_time: f64) -> Event {
@@ -92,7 +134,7 @@ fn scalars(row: &EpochRow, wall_time: f64) -> Event {
         row.measured(column).map(|value| Scalar { tag: tag.into(), simple_value: Some(value as f32) })
     };
     let value = EpochRow::COLUMNS.into_iter().enumerate().filter_map(scalar).collect();
-    Event { wall_time, step: row.epoch as i64, file_version: None, summary: Some(Summary { value }) }
+    Event { wall_time, step: row.epoch as i64, summary: Some(Summary { value }), ..Event::default() }
 }
 
 fn record(event: &Event) -> Vec<u8> {
@@ -107,31 +149,45 @@ mod tests {
     use super::*;
     use crate::report::fixtures::rows;
 
-    /// The step and the number of scalars of each event in the folder.
-    fn read(folder: &Path) -> Vec<(i64, usize)> {
-        let mut events = Vec::new();
-        for entry in fs::read_dir(folder).unwrap() {
-            let bytes = fs::read(entry.unwrap().path()).unwrap();
-            let mut rest = &bytes[..];
-            while !rest.is_empty() {
-                let length = u64::from_le_bytes(rest[..8].try_into().unwrap()) as usize;
-                let event = Event::decode(&rest[12..12 + length]).unwrap();
-                events.extend(event.summary.map(|summary| (event.step, summary.value.len())));
-                rest = &rest[16 + length..];
-            }
-        }
-        events
+    /// Each file's bytes, in the order of their names.
+    fn files(folder: &Path) -> Vec<Vec<u8>> {
+        let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        paths.sort();
+        paths.iter().map(|path| fs::read(path).unwrap()).collect()
+    }
+
+    /// The step and the number of scalars of each event that has any.
+    fn steps(file: &[u8]) -> Vec<(i64, usize)> {
+        events(file).unwrap().into_iter().filter_map(|event| Some((event.step, event.summary?.value.len()))).collect()
     }
 
     #[test]
-    fn each_epoch_appears_once_after_a_resume_and_only_with_what_it_measured() {
+    fn a_resume_appends_to_the_same_file_and_an_epoch_has_only_what_it_measured() {
         let folder = tempfile::tempdir().unwrap();
         let mut rows = rows(3);
         rows[1].validated = false;
         EventFile::new(folder.path()).write(&rows[..2]);
-        let mut resumed = EventFile::new(folder.path());
-        resumed.write(&rows[..1]);
-        resumed.write(&rows);
-        assert_eq!(read(folder.path()), [(0, 13), (1, 6), (2, 13)]);
+        let before = files(folder.path());
+        EventFile::new(folder.path()).write(&rows);
+        let after = files(folder.path());
+        assert!(after.len() == 1 && after[0].starts_with(&before[0]));
+        assert_eq!(steps(&after[0]), [(0, 13), (1, 6), (2, 13)]);
+    }
+
+    #[test]
+    fn a_file_with_other_rows_or_a_torn_end_stays_and_is_superseded() {
+        for (kept, torn) in [(1, 0), (3, 5)] {
+            let folder = tempfile::tempdir().unwrap();
+            EventFile::new(folder.path()).write(&rows(3));
+            let path = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+            let mut old = fs::read(&path).unwrap();
+            old.truncate(old.len() - torn);
+            fs::write(path, &old).unwrap();
+
+            EventFile::new(folder.path()).write(&rows(kept));
+            let [first, second] = &files(folder.path())[..] else { panic!("not two files") };
+            assert!(*first == old && steps(second).len() == kept);
+            assert_eq!(events(second).unwrap().iter().filter(|event| event.session_log == Some(START)).count(), 2);
+        }
     }
 }

@@ -28,25 +28,6 @@ fn quote(arg: &str, windows: bool) -> String {
     }
 }
 
-/// Seconds since 1970 as `2025-01-31T23:59:59Z`.
-pub fn timestamp(seconds: u64) -> String {
-    let leap = |year: u64| year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
-    let (mut year, mut month, mut day) = (1970, 1, seconds / 86400);
-    while day >= 365 + u64::from(leap(year)) {
-        day -= 365 + u64::from(leap(year));
-        year += 1;
-    }
-    for length in [31, 28 + u64::from(leap(year)), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
-        if day < length {
-            break;
-        }
-        day -= length;
-        month += 1;
-    }
-    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-    format!("{year}-{month:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z", day + 1)
-}
-
 /// `45s`, `12m05s`, `3h20m` or `2d04h`.
 pub fn duration(seconds: f64) -> String {
     match seconds.round() as u64 {
@@ -105,13 +86,6 @@ mod tests {
         for (value, text) in cases {
             assert_eq!(significant(value, 5), text);
         }
-    }
-
-    #[test]
-    fn timestamps_know_leap_years() {
-        assert_eq!(timestamp(0), "1970-01-01T00:00:00Z");
-        assert_eq!(timestamp(1_709_251_199), "2024-02-29T23:59:59Z");
-        assert_eq!(timestamp(1_735_689_599), "2024-12-31T23:59:59Z");
     }
 
     #[test]

@@ -6,6 +6,7 @@ use super::progress::{Cursor, Record};
 use super::run::Run;
 use super::schedule::Schedule;
 use super::settings::ValDevice;
+use crate::eval;
 
 /// A model from scratch can take this many epochs, and its whole warm-up, to find anything.
 const SLOW_START: usize = 10;
@@ -73,6 +74,10 @@ pub fn before_training(run: &Run, cursor: &Cursor) {
             "the run's {batches} batches end within the warm-up of {warmup}, so the learning rate never reaches lr0; \
              raise --epochs for a good model"
         );
+    }
+    let max_det = eval::max_det_for(&run.feed.validation.source.split);
+    if settings.max_det.is_none() && max_det > eval::USUAL_MAX_DET {
+        tracing::info!("Validating with --max-det {max_det}, to fit the image with the most labels");
     }
     if settings.rect && settings.image_weights {
         tracing::warn!("--rect is ignored, because --image-weights draws the images in another order");

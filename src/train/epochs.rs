@@ -142,7 +142,7 @@ impl Setbacks {
     fn roll_back(&mut self, run: &Run, safe: &Cursor) -> Result<Option<Error>> {
         self.rollbacks = if safe.epoch == self.epoch { self.rollbacks + 1 } else { 1 };
         self.epoch = safe.epoch;
-        let what = format!("a loss or a weight is not finite in epoch {}", safe.epoch);
+        let what = format!("a loss or a weight is not finite in epoch {}", safe.epoch + 1);
         if self.rollbacks > MAX_ROLLBACKS {
             return Ok(Some(Error::failed(format!(
                 "{what}, after {MAX_ROLLBACKS} rollbacks too, so training has diverged; lower lr0 and warmup_bias_lr \
@@ -156,7 +156,7 @@ impl Setbacks {
             self.f32_only = true;
         }
         let how = if to_f32 { "in f32 from now on" } else { "with other random draws" };
-        tracing::warn!("{what}; rolling back to its batch {} and going on {how}", safe.batch);
+        tracing::warn!("{what}; rolling back to before its batch {} and going on {how}", safe.batch + 1);
         Ok(None)
     }
 }

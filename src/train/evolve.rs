@@ -13,7 +13,7 @@ use super::epochs::{self, Ending};
 use super::hyp::{GENES, Hyp};
 use super::run::{Folder, Ready, error_with_resume_command};
 use super::settings::{Settings, write_yaml};
-use super::setup::{Inputs, Origin};
+use super::setup::Inputs;
 use super::{Context, Outcome};
 use crate::error::{Error, Result};
 use crate::report::{self, EpochRow, Reporter};
@@ -56,11 +56,11 @@ pub fn search(context: Context, mut settings: Settings, resumed: Option<&Path>) 
     if !settings.noautoanchor && settings.hyp.anchors_per_level().is_none() {
         settings.hyp.anchors = 3.0;
     }
-    let (inputs, origin) = Inputs::load(context, &mut settings, |settings| Origin::load(context, settings))?;
-    let folder = Folder::shared(context, || match resumed {
-        Some(path) => RunFolder::reuse(path),
-        None => RunFolder::create(&settings.project(), &settings.name, settings.exist_ok),
-    })?;
+    let (inputs, origin) = Inputs::with_origin(context, &mut settings)?;
+    let folder = match resumed {
+        Some(path) => Folder::shared(context, || RunFolder::reuse(path))?,
+        None => Folder::create(context, &settings)?,
+    };
     let mut history = read(&folder.path.join(RESULTS))?;
     context.ranks.meet()?;
     if let Some(path) = folder.writable() {
@@ -69,20 +69,23 @@ pub fn search(context: Context, mut settings: Settings, resumed: Option<&Path>) 
         write(path, &history)?;
     }
 
-    context.stop.heed();
     let (total, mut feed) = (settings.evolve.unwrap_or(1), None);
-    let with_way_on = |error: Error| error_with_resume_command(context, &error, &folder.path);
+    let with_way_on = |error: Error| match folder.whereabouts() {
+        Some(place) => error_with_resume_command(context, &error, &place),
+        None => error,
+    };
     while history.len() < total {
         let hyp = if history.is_empty() { settings.hyp.clone() } else { offspring(&history, settings.seed) };
         let trial = Settings { hyp: hyp.clone(), noval: true, nosave: true, ..settings.clone() };
         let ready = inputs.begin(context, trial, &origin, feed)?;
+        context.stop.heed();
         feed = Some(ready.run.feed.clone());
         (settings.imgsz, settings.batch_size) = (ready.run.settings.imgsz, ready.run.settings.batch_size);
         history.push(Generation::new(&train(ready).map_err(with_way_on)?, hyp));
 
         let (done, best) = (history.len(), ranked(&history)[0].1.fitness());
         tracing::info!("Generation {done}/{total}: fitness {:.5}, the best is {best:.5}", history[done - 1].fitness());
-        if let Some(path) = folder.writable() {
+        if let Some(path) = &folder.writable().and_then(|_| folder.whereabouts()) {
             match write(path, &history) {
                 // A spreadsheet may be holding the file, which is written whole each time.
                 Err(error) if done < total => tracing::warn!("{error}; trying again after the next generation"),
@@ -92,6 +95,7 @@ pub fn search(context: Context, mut settings: Settings, resumed: Option<&Path>) 
                 plot(path, &history);
             }
         }
+        folder.verify().map_err(with_way_on)?;
     }
     let best = folder.path.join("hyp_evolve.yaml");
     tracing::info!("Finished {} generations. Train with the best of them: --hyp {}", history.len(), best.display());

@@ -16,8 +16,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::report::{EpochRow, Reporter};
 use crate::types::results::Validation;
 
-/// How long the loop gets to answer a request to stop before the run is saved without it.
-const GRACE: Duration = Duration::from_secs(2);
 /// An epoch is saved before it is validated, too, if this much unsaved work would be at stake meanwhile.
 const UNSAVED_LIMIT: Duration = Duration::from_secs(60);
 
@@ -53,7 +51,8 @@ impl Keeper {
         let ((jobs, inbox), (outbox, replies)) = (channel(), channel());
         let safe = Arc::new(Mutex::new(start.clone()));
         let (ranks, saved) = (run.context.ranks.beside(), Instant::now());
-        let worker = Worker { run, reporter, ranks, record: record.clone(), closed: start.clone(), saved };
+        let worker =
+            Worker { run, reporter, ranks, record: record.clone(), closed: start.clone(), saved, cautioned: false };
         let standby = safe.clone();
         scope.spawn(move || worker.serve(&inbox, &outbox, &standby));
         Self { jobs, replies, unanswered: 0, safe, record, closed: start }
@@ -107,6 +106,8 @@ struct Worker<'a> {
     record: Record,
     closed: Snapshot,
     saved: Instant,
+    /// The validations so far have been warned about.
+    cautioned: bool,
 }
 
 impl Worker<'_> {
@@ -114,21 +115,22 @@ impl Worker<'_> {
         yield_to_the_loader();
         let mut heard_stop = None;
         loop {
-            match inbox.recv_timeout(Duration::from_millis(100)) {
+            match inbox.recv_timeout(stop::POLL) {
                 Ok(job) => drop(outbox.send(self.handle(&job).map(|()| (self.record.clone(), self.closed.clone())))),
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {
-                    if let Some(abandon) = self.run.context.stop.abandon
-                        && self.run.context.stop.is_requested()
-                        && heard_stop.get_or_insert_with(Instant::now).elapsed() > GRACE
-                    {
+                    self.run.context.stop.abandon_if_overdue(&mut heard_stop, &mut || {
                         let safe = safe.lock().unwrap_or_else(PoisonError::into_inner).clone();
-                        let error = self.save_within_epoch(&safe).err().unwrap_or_else(stop::interrupted);
-                        abandon(&self.run.with_way_on(error));
-                    }
+                        self.rescue(&safe)
+                    })
                 }
             }
         }
+    }
+
+    /// Saves what there is, and returns the error to exit with.
+    fn rescue(&mut self, snapshot: &Snapshot) -> Error {
+        self.run.with_way_on(self.save_within_epoch(snapshot).err().unwrap_or_else(stop::interrupted))
     }
 
     fn handle(&mut self, job: &Job) -> Result<()> {
@@ -149,7 +151,7 @@ impl Worker<'_> {
         if self.record.stage == Stage::Training && snapshot.cursor.epoch == self.record.rows.len() {
             self.save(&["last"], snapshot)?;
         }
-        Ok(())
+        self.run.verify_folder()
     }
 
     fn close(&mut self, snapshot: &Snapshot) -> Result<()> {
@@ -167,9 +169,8 @@ impl Worker<'_> {
             let patience = settings.patience;
             tracing::info!("Stopping early: no better model in {patience} epochs. --patience 0 turns this off.");
         }
-        if !settings.nosave || self.record.stage == Stage::Reporting {
-            self.save_closed(&row)?;
-        }
+        self.save_closed(&row)?;
+        self.run.verify_folder()?;
         // After the checkpoint, which holds the same rows: a kill in between loses none and repeats none.
         self.reporter.rows(&self.record.rows)?;
         self.run.context.host.epoch_ended(&row);
@@ -180,18 +181,25 @@ impl Worker<'_> {
         if !self.run.settings.nosave && self.saved.elapsed() > UNSAVED_LIMIT {
             self.save_within_epoch(snapshot)?;
         }
-        super::validate::epoch(self.run, &self.ranks, &snapshot.state.ema).or_else(|error| {
+        let (run, ranks) = (self.run, self.ranks.clone());
+        let validate = || super::validate::epoch(run, &ranks, &snapshot.state.ema);
+        let validation = run.context.stop.watching(validate, || self.rescue(snapshot)).or_else(|error| {
             // The epoch's training is not lost with its validation: a resumed run starts by validating.
             self.save_within_epoch(snapshot)?;
             Err(error)
-        })
+        })?;
+        if !validation.cautions.is_empty() && !std::mem::replace(&mut self.cautioned, true) {
+            validation.cautions.iter().for_each(|caution| tracing::warn!("{caution}"));
+        }
+        Ok(validation)
     }
 
     fn add_row(&mut self, snapshot: &Snapshot, validation: Option<&Validation>) -> EpochRow {
         let cursor = snapshot.cursor;
         let before = self.record.rows.last().copied().unwrap_or_default();
         let train = cursor.mean_losses().unwrap_or_default();
-        let mut row = EpochRow { epoch: cursor.epoch, train, lr: cursor.lr, validated: false, ..before };
+        let mut row =
+            EpochRow { epoch: cursor.epoch, train, lr: cursor.lr, validated: false, outdated: false, ..before };
         if let Some(validation) = validation {
             // A checkpoint holds no NaN, and a model whose outputs overflow is as bad as can be.
             let val = validation.losses.map(|loss| if loss.is_finite() { loss } else { f32::MAX });
@@ -208,17 +216,22 @@ impl Worker<'_> {
 
     fn save_closed(&mut self, row: &EpochRow) -> Result<()> {
         let (period, numbered) = (self.run.settings.save_period, format!("epoch{}", row.epoch));
+        let saves = !self.run.settings.nosave || self.record.stage == Stage::Reporting;
         let mut stems = Vec::new();
         // Until there is a validated model the latest counts as the best, as it does in YOLOv5 under --noval.
-        if self.record.kept_fitness.is_none_or(|kept| row.validated && row.metrics.fitness() >= kept) {
+        if saves && self.record.kept_fitness.is_none_or(|kept| row.validated && row.metrics.fitness() >= kept) {
             self.record.kept_fitness = row.validated.then(|| row.metrics.fitness());
+            self.record.kept_epoch = Some(row.epoch);
             stems.push("best");
         }
         if period > 0 && row.epoch.is_multiple_of(period as usize) {
             stems.push(&numbered);
         }
         // Last of all, so that a run killed among these writes does the epoch again, and writes them again.
-        stems.push("last");
+        // A run whose folder was renamed is about to stop, so it is saved even under --nosave.
+        if saves || self.run.verify_folder().is_err() {
+            stems.push("last");
+        }
         self.save(&stems, &self.closed.clone())
     }
 

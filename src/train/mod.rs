@@ -5,15 +5,19 @@
 
 mod advice;
 mod backend;
+#[cfg(target_os = "linux")]
+mod binding;
 pub mod cpu;
 mod epochs;
 mod evolve;
 mod feed;
 mod hyp;
 mod keeper;
+mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod progress;
+mod provenance;
 mod ranks;
 mod resume;
 mod run;
@@ -48,6 +52,11 @@ pub trait Host: Sync {
 
     /// Downloads the dataset that `--data` names, if it is a public one and missing.
     fn fetch_dataset(&self, argument: &Path) -> Result<()>;
+
+    /// Whether that would download anything.
+    fn lacks_dataset(&self, _argument: &Path) -> bool {
+        false
+    }
 
     fn batch_ended(&self, step: &Step);
 

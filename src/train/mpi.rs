@@ -53,13 +53,18 @@ impl Link for MpiLink {
     }
 }
 
-/// Joins the MPI job that this process was started in, for as long as `work` runs.
-pub fn with_ranks<T>(work: impl FnOnce(&Ranks) -> Result<T>) -> Result<T> {
-    use_every_core();
+/// Joins the MPI job of `count` ranks that this process was started in, for as long as `work` runs.
+pub fn with_ranks<T>(count: usize, work: impl FnOnce(&Ranks) -> Result<T>) -> Result<T> {
     let Some((universe, Threading::Multiple)) = mpi::initialize_with_threading(Threading::Multiple) else {
         return Err(Error::input("this MPI library does not offer MPI_THREAD_MULTIPLE; use a build that does"));
     };
     let world = universe.world();
+    if world.size() == 1 {
+        return Err(Error::input(format!(
+            "started as one of {count} ranks, but the MPI library sees only this one, so each would train on its own; \
+             use that library's own mpirun, or `srun --mpi=pmix`"
+        )));
+    }
     let machine = world.split_shared(world.rank());
     let link = || Arc::new(MpiLink(Mutex::new(Channel { communicator: world.duplicate(), scratch: Vec::new() })));
     let ranks = Ranks {
@@ -75,21 +80,4 @@ pub fn with_ranks<T>(work: impl FnOnce(&Ranks) -> Result<T>) -> Result<T> {
     let value = work(&job.0)?;
     drop(ManuallyDrop::into_inner(job));
     Ok(value)
-}
-
-/// Unless told otherwise, Open MPI binds a rank to as little as one core, which would starve the loader.
-fn use_every_core() {
-    #[cfg(target_os = "linux")]
-    {
-        unsafe extern "C" {
-            fn sched_setaffinity(pid: i32, bytes: usize, mask: *const u8) -> i32;
-        }
-        let set = |name| std::env::var_os(name).is_some();
-        let chosen = ["OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_set", "OMPI_MCA_orte_rankfile"];
-        if set("OMPI_MCA_orte_bound_at_launch") && !chosen.into_iter().any(set) {
-            let all = [u8::MAX; 128];
-            // SAFETY: the mask is as long as it says. The kernel keeps the thread inside its control group's cores.
-            unsafe { sched_setaffinity(0, all.len(), all.as_ptr()) };
-        }
-    }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::provenance::{Digests, Leg};
 use super::schedule::Rates;
 use super::settings::{MAX_EPOCHS, Settings};
-use crate::report::EpochRow;
+use crate::report::{EpochRow, best_row};
 use crate::types::engine::{Losses, State};
 use crate::types::results::Metrics;
 
@@ -111,31 +112,83 @@ pub enum Stage {
 pub struct Record {
     pub stage: Stage,
     /// One for each epoch.
+    #[serde(with = "packed")]
     pub rows: Vec<EpochRow>,
     /// The fitness of the model in `best.mpk`, if that was validated.
     pub kept_fitness: Option<f64>,
+    /// The epoch that it is from.
+    pub kept_epoch: Option<usize>,
     /// Each class's latest AP50-95, for `--image-weights`.
     pub class_ap: Vec<f64>,
     /// Patience counts from here at the earliest, so that an extended run gets all of it.
     pub patient_since: usize,
     /// The figures of the final report.
     pub reported: Metrics,
+    /// Of the data that the run last had.
+    pub digests: Option<Digests>,
+    /// The stretches of the run that had other settings than it has now.
+    pub legs: Vec<Leg>,
 }
 
 impl Record {
-    /// The fittest validated epoch. Of equals, the latest.
-    pub fn best(&self) -> Option<&EpochRow> {
-        let validated = self.rows.iter().filter(|row| row.validated);
-        validated.max_by(|a, b| a.metrics.fitness().total_cmp(&b.metrics.fitness()))
-    }
-
     pub fn is_out_of_patience(&self, patience: usize) -> bool {
-        let (Some(best), Some(last)) = (self.best(), self.rows.last()) else { return false };
+        let (Some(best), Some(last)) = (best_row(&self.rows), self.rows.last()) else { return false };
         patience > 0 && last.validated && last.epoch >= best.epoch.max(self.patient_since).saturating_add(patience)
     }
 
     /// Whether the model has been validated and has found next to nothing each time.
     pub fn has_learned_nothing(&self) -> bool {
-        self.best().is_some_and(|best| best.metrics.map50 < 1e-3)
+        best_row(&self.rows).is_some_and(|best| best.metrics.map50 < 1e-3)
+    }
+}
+
+/// A row is 30 values, and a checkpoint may hold only so many. A long list is therefore stored as one text.
+mod packed {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+    use crate::report::EpochRow;
+
+    const MAX_PLAIN: usize = 10_000;
+
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Stored {
+        Plain(Vec<EpochRow>),
+        Packed(String),
+    }
+
+    pub fn serialize<S: Serializer>(rows: &[EpochRow], serializer: S) -> Result<S::Ok, S::Error> {
+        if rows.len() <= MAX_PLAIN {
+            return rows.serialize(serializer);
+        }
+        STANDARD.encode(rmp_serde::to_vec(rows).map_err(ser::Error::custom)?).serialize(serializer)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<EpochRow>, D::Error> {
+        match Stored::deserialize(deserializer)? {
+            Stored::Plain(rows) => Ok(rows),
+            Stored::Packed(text) => {
+                rmp_serde::from_slice(&STANDARD.decode(text).map_err(de::Error::custom)?).map_err(de::Error::custom)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_history_is_one_value_and_comes_back_the_same() {
+        for (count, packed) in [(3, false), (10_001, true)] {
+            let row =
+                |epoch| EpochRow { epoch, train: [0.1; 3], lr: [0.3; 3], outdated: epoch == 1, ..EpochRow::default() };
+            let record = Record { rows: (0..count).map(row).collect(), ..Record::default() };
+            let stored = serde_json::to_value(&record).unwrap();
+            assert_eq!(stored["rows"].is_string(), packed);
+            assert!(serde_json::from_value::<Record>(stored).unwrap() == record);
+        }
     }
 }

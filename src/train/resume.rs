@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_yaml::Mapping;
+use serde_yaml::{Mapping, Value};
 
 use super::progress::{Progress, Snapshot, Stage};
 use super::run::{Folder, Network, Ready};
 use super::settings::{self, Settings};
 use super::setup::Inputs;
-use super::{Context, Outcome, evolve};
+use super::{Context, Outcome, evolve, provenance};
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::{Error, Result};
 use crate::model;
@@ -148,20 +148,23 @@ impl Resume {
                 network.names.len()
             )));
         }
+        let mut names = network.names.iter().zip(&inputs.dataset.names).enumerate();
+        if let Some((class, (old, new))) = names.find(|(_, (old, new))| old != new) {
+            let data = settings.data.display();
+            tracing::warn!("class {class} was `{old}` and is `{new}` in {data}; classes are matched by index");
+        }
         let network = Network { names: inputs.dataset.names.clone(), ..network };
         let kept = file.parent().and_then(Path::parent).and_then(super::backend::Kept::load);
         let mut run = inputs.assemble(context, settings, network, None, kept)?;
         let folder = match home {
             Some(folder) => folder,
-            None => {
-                let given = self.given()?;
-                Folder::shared(context, || RunFolder::create(&given.project(), &given.name, given.exist_ok))?
-            }
+            None => Folder::create(context, &self.given()?)?,
         };
         if !context.ranks.leaders(folder.checkpoint("best").is_file())? {
-            record.kept_fitness = None;
+            (record.kept_fitness, record.kept_epoch) = (None, None);
         }
         run.folder = Some(folder);
+        provenance::take_over(&run, &inputs.dataset, &stored.settings, &mut record)?;
         let batches = run.feed.batches();
         if batches != cursor.batches {
             tracing::warn!("an epoch now has {batches} batches instead of {}, so results will differ", cursor.batches);
@@ -174,7 +177,7 @@ impl Resume {
     fn lay_over(&self, context: Context, stored: &Settings) -> Result<Settings> {
         let (mut changes, before) = (self.changes.clone(), stored.entries()?);
         for name in FIXED {
-            if changes.remove(name).is_some_and(|value| before.get(name) != Some(&value)) {
+            if changes.remove(name).is_some_and(|value| before.get(name).is_none_or(|own| !is_same(own, &value))) {
                 tracing::warn!("{} is ignored: a resumed run keeps its own", settings::flag(name));
             }
         }
@@ -187,6 +190,12 @@ impl Resume {
         }
         Ok(settings)
     }
+}
+
+/// A run stores its model's files by their absolute paths, and a missing `.pt` or `.mpk` stands for the other.
+fn is_same(stored: &Value, given: &Value) -> bool {
+    let place = |value: &Value| Some(std::path::absolute(value.as_str()?).ok()?.with_extension(""));
+    stored == given || place(stored).is_some_and(|stored| Some(stored) == place(given))
 }
 
 fn read(file: &Path) -> Result<(Network, State, Progress)> {
@@ -204,7 +213,8 @@ fn read(file: &Path) -> Result<(Network, State, Progress)> {
     for weights in [&training.state.model, &training.state.ema] {
         model::check_weights(&graph, weights, file.display())?;
     }
-    Ok((Network { spec, graph, names, origin: file.to_owned() }, training.state, progress))
+    let origin = progress.settings.model_origin().to_owned();
+    Ok((Network { spec, graph, names, origin }, training.state, progress))
 }
 
 fn folder_of(file: &Path) -> &Path {

@@ -3,20 +3,27 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::Deserialize;
+
 use super::backend::Backend;
 use super::epochs::{self, Ending};
 use super::feed::Feed;
 use super::progress::{Progress, Record, Snapshot, Stage};
 use super::settings::Settings;
-use super::{Context, Outcome, advice, validate};
+use super::{Context, Outcome, advice, provenance, validate};
 use crate::error::{Error, Result};
 use crate::model::Summary;
-use crate::report::{self, About, Event, Reporter};
+use crate::report::{self, About, Event, Reporter, Training};
 use crate::types::engine::{EngineSettings, LossSettings};
 use crate::types::graph::Graph;
 use crate::types::run_folder::RunFolder;
 use crate::types::spec::ModelSpec;
+use crate::types::weights::Weights;
 use crate::{checkpoint, loss};
+
+/// What a run that takes over a folder replaces of the run that was there.
+const REPLACED: [&str; 6] =
+    ["weights/best.mpk", "weights/last.mpk", "results.csv", "opt.yaml", "metrics.json", "report.html"];
 
 /// A model without its weights.
 pub struct Network {
@@ -42,14 +49,42 @@ impl Folder {
         Ok(Self { path, lock })
     }
 
+    /// The folder that `settings` ask for.
+    pub fn create(context: Context, settings: &Settings) -> Result<Self> {
+        let folder =
+            Self::shared(context, || RunFolder::create(&settings.project(), &settings.name, settings.exist_ok))?;
+        let replaced = if settings.evolve.is_some() { &["opt.yaml"][..] } else { &REPLACED };
+        folder.lock.iter().for_each(|lock| lock.announce_replacing(replaced));
+        Ok(folder)
+    }
+
+    /// The folder itself, for the rank that writes there.
+    pub fn held(&self) -> Option<&RunFolder> {
+        self.lock.as_ref()
+    }
+
+    /// Fails if the folder has been renamed or removed.
+    pub fn verify(&self) -> Result<()> {
+        self.held().map_or(Ok(()), RunFolder::verify)
+    }
+
+    /// Where it is now, if it can be found.
+    pub fn whereabouts(&self) -> Option<PathBuf> {
+        self.held().map_or_else(|| Some(self.path.clone()), RunFolder::whereabouts)
+    }
+
     /// The path, for the rank that writes there.
     pub fn writable(&self) -> Option<&Path> {
         self.lock.as_ref().map(RunFolder::path)
     }
 
     pub fn checkpoint(&self, stem: &str) -> PathBuf {
-        self.path.join("weights").join(format!("{stem}.mpk"))
+        self.path.join(checkpoint_file(stem))
     }
+}
+
+fn checkpoint_file(stem: &str) -> PathBuf {
+    Path::new("weights").join(format!("{stem}.mpk"))
 }
 
 pub struct Run<'a> {
@@ -90,7 +125,16 @@ impl Run<'_> {
             },
             Stage::Reporting | Stage::Finished => (start, record),
         };
-        validate::final_report(self, &about, &reporter.finish(), &last, record)
+        let Some(folder) = &self.folder else {
+            return Err(Error::failed("a run without a folder has no final report"));
+        };
+        let training = reporter.finish();
+        folder.verify()?;
+        let provenance::Commands { first, resumes } = provenance::commands(folder, &self.settings, &record)?;
+        let (about, training) = (About { command: first, ..about }, Training { resumes, ..training });
+        // All is saved by now.
+        let report = || validate::final_report(self, folder, &about, training, &last, record);
+        self.context.stop.watching(report, || self.with_way_on(super::stop::interrupted()))
     }
 
     pub fn about(&self) -> Result<About> {
@@ -103,7 +147,7 @@ impl Run<'_> {
             dataset: self.feed.describe(&self.settings.data, names.len()),
             warnings: self.feed.warnings.clone(),
             model: format!("{}: {}", origin.display(), Summary::of(graph)),
-            command: self.settings.arguments(self.folder.as_ref().map_or(Path::new(""), |folder| &folder.path))?,
+            command: Vec::new(),
             names: names.clone(),
         })
     }
@@ -128,23 +172,38 @@ impl Run<'_> {
         self.folder.as_ref()?.writable()
     }
 
+    pub fn verify_folder(&self) -> Result<()> {
+        self.folder.as_ref().map_or(Ok(()), Folder::verify)
+    }
+
     pub fn draws(&self) -> bool {
         !self.settings.noplots && self.writable().is_some()
     }
 
     /// Writes `weights/{stem}.mpk`, with all that it takes to resume.
     pub fn save(&self, stem: &str, snapshot: &Snapshot, record: &Record) -> Result<()> {
-        let Some(folder) = self.folder.as_ref().filter(|folder| folder.writable().is_some()) else { return Ok(()) };
-        let path = folder.checkpoint(stem);
+        let Some(folder) = self.folder.as_ref().and_then(Folder::held) else { return Ok(()) };
+        let (file, state) = (checkpoint_file(stem), &*snapshot.state);
+        let path = folder.path().join(&file);
         let progress = Progress { settings: self.settings.clone(), cursor: snapshot.cursor, record: record.clone() };
         let progress = serde_json::to_value(progress).map_err(|cause| Error::writing(&path, cause))?;
-        let (Network { spec, names, .. }, state) = (&self.network, &*snapshot.state);
-        checkpoint::save(&path, spec, names, &state.ema, Some((state, &progress)))
+        // A counter that is not finite would be stored as nil, and the file would not resume.
+        Progress::deserialize(&progress).map_err(|cause| {
+            Error::failed(format!("{}: not saved, because it would not resume: {cause}", path.display()))
+        })?;
+        let Network { spec, names, .. } = &self.network;
+        folder.replace(&file, checkpoint::writer(&path, spec, names, &state.ema, Some((state, &progress)))?)
+    }
+
+    /// Writes `weights/best.mpk` without a training state.
+    pub fn save_stripped(&self, folder: &RunFolder, weights: &Weights) -> Result<()> {
+        let (file, Network { spec, names, .. }) = (checkpoint_file("best"), &self.network);
+        folder.replace(&file, checkpoint::writer(&folder.path().join(&file), spec, names, weights, None)?)
     }
 
     /// Adds the command that resumes the run, if there is a checkpoint to resume.
     pub fn with_way_on(&self, error: Error) -> Error {
-        let last = self.folder.as_ref().map(|folder| folder.checkpoint("last"));
+        let last = self.folder.as_ref().and_then(Folder::whereabouts).map(|place| place.join(checkpoint_file("last")));
         match last.filter(|last| last.is_file()) {
             Some(last) => error_with_resume_command(self.context, &error, &last),
             None => error,

@@ -67,6 +67,8 @@ pub struct Settings {
     pub val_device: ValDevice,
     pub val_period: usize,
     pub noval: bool,
+    /// None for a cap that fits the validation labels.
+    pub max_det: Option<usize>,
     pub save_period: i64,
     pub save_minutes: f64,
     pub nosave: bool,
@@ -113,6 +115,7 @@ impl Default for Settings {
             val_device: ValDevice::Ndarray,
             val_period: 1,
             noval: false,
+            max_det: None,
             save_period: -1,
             save_minutes: 3.0,
             nosave: false,
@@ -128,11 +131,28 @@ impl Default for Settings {
 }
 
 /// What YOLOv5's own `opt.yaml` holds besides our settings.
-const FOREIGN_KEYS: [&str; 8] =
-    ["resume", "save_dir", "bucket", "entity", "upload_dataset", "bbox_interval", "artifact_alias", "local_rank"];
+const FOREIGN_KEYS: [&str; 12] = [
+    "resume",
+    "save_dir",
+    "bucket",
+    "entity",
+    "upload_dataset",
+    "bbox_interval",
+    "artifact_alias",
+    "local_rank",
+    "evolve_population",
+    "resume_evolve",
+    "ndjson_console",
+    "ndjson_file",
+];
+/// Those of them that ask for something when they are not empty or false.
+const UNMET_KEYS: [&str; 6] = ["bucket", "entity", "upload_dataset", "resume_evolve", "ndjson_console", "ndjson_file"];
+/// Where a run goes says nothing about what it computes.
+const PLACE_KEYS: [&str; 3] = ["project", "name", "exist_ok"];
 
 impl Settings {
-    /// Reads an `opt.yaml`, ours or YOLOv5's. What it leaves out keeps its default.
+    /// Reads an `opt.yaml`, ours or YOLOv5's. What it leaves out keeps its default, and so does `exist_ok`,
+    /// with which the new run would replace the one that the file came from.
     pub fn load(path: &Path) -> Result<Self> {
         let origin = path.display().to_string();
         let text = read_text(path, YAML_LIMIT)?;
@@ -142,12 +162,19 @@ impl Settings {
         let mut settings = Self::default();
         for (key, mut value) in entries {
             let name = key.as_str().unwrap_or_default().to_owned();
-            if value.is_null() || FOREIGN_KEYS.contains(&name.as_str()) {
+            if UNMET_KEYS.contains(&name.as_str()) && !(value.is_null() || value == false || value == "") {
+                tracing::warn!(
+                    "{}: `{name}` is ignored, since it has no meaning here",
+                    place_of(&name, &text, &origin)
+                );
+            }
+            if value.is_null() || name == "exist_ok" || FOREIGN_KEYS.contains(&name.as_str()) {
                 continue;
             }
             match (name.as_str(), &value) {
                 ("hyp", Value::String(file)) => value = to_value(&Hyp::load(Path::new(file))?)?,
                 ("device" | "name", Value::Number(number)) => value = number.to_string().into(),
+                ("cache", Value::Bool(on)) => value = if *on { "ram" } else { "none" }.into(),
                 _ => {}
             }
             let changed = settings.with(&Mapping::from_iter([(key, value)]));
@@ -187,6 +214,7 @@ impl Settings {
             (self.time.is_none_or(|hours| hours > 0.0 && hours.is_finite()), "--time", "of hours above 0".into()),
             (self.val_period > 0, "--val-period", "from 1 up, or --noval".into()),
             (self.save_minutes >= 0.0 && self.save_minutes.is_finite(), "--save-minutes", "from 0 up".into()),
+            (self.max_det != Some(0), "--max-det", "from 1 up".into()),
             (self.evolve != Some(0), "--evolve", "of generations from 1 up".into()),
         ];
         match rules.into_iter().find(|(holds, ..)| !holds) {
@@ -225,18 +253,35 @@ impl Settings {
         write_yaml(&folder.join("hyp.yaml"), "", &self.hyp)
     }
 
-    /// The arguments that start the same run again, given the folder that [`Self::save`] wrote to.
-    pub fn arguments(&self, folder: &Path) -> Result<Vec<String>> {
-        let defaults = Self::default().entries()?;
+    /// The file or the built-in model that the graph comes from.
+    pub fn model_origin(&self) -> &Path {
+        [&self.cfg, &self.weights]
+            .into_iter()
+            .find(|path| !path.as_os_str().is_empty())
+            .map_or(Path::new("yolov5s.yaml"), |path| path)
+    }
+
+    /// The arguments that start the same run again, given a file with its hyperparameters.
+    pub fn arguments(&self, hyp_file: &Path) -> Result<Vec<String>> {
+        self.differences(&Self { data: PathBuf::new(), exist_ok: self.exist_ok, ..Self::default() }, hyp_file, &[])
+    }
+
+    /// The arguments that give these settings to a run that is resumed with those `before`.
+    pub fn arguments_after(&self, before: &Self, hyp_file: &Path) -> Result<Vec<String>> {
+        self.differences(before, hyp_file, &PLACE_KEYS)
+    }
+
+    fn differences(&self, base: &Self, hyp_file: &Path, left_out: &[&str]) -> Result<Vec<String>> {
+        let base = base.entries()?;
         let mut arguments = Vec::new();
         for (key, value) in self.entries()? {
             let name = key.as_str().unwrap_or_default();
-            if name == "exist_ok" || (name != "data" && defaults.get(name) == Some(&value)) {
+            if left_out.contains(&name) || value.is_null() || base.get(name) == Some(&value) {
                 continue;
             }
             arguments.push(flag(name));
             match value {
-                Value::Mapping(_) => arguments.push(folder.join("hyp.yaml").display().to_string()),
+                Value::Mapping(_) => arguments.push(hyp_file.display().to_string()),
                 Value::Sequence(items) => arguments.extend(items.iter().filter_map(word)),
                 other => arguments.extend(word(&other)),
             }
@@ -281,7 +326,8 @@ mod tests {
     #[test]
     fn yolov5s_own_opt_yaml_loads() {
         let text = "weights: yolov5n.pt\ncfg: ''\nhyp:\n  lr0: 0.02\nresume: false\nevolve: null\nbucket: ''\n\
-                    cache: null\ndevice: 0\nfreeze:\n- 10\nlocal_rank: -1\nsave_dir: runs/train/exp\n";
+                    cache: null\ndevice: 0\nfreeze:\n- 10\nlocal_rank: -1\nsave_dir: runs/train/exp\nexist_ok: true\n\
+                    evolve_population: data/hyps\nresume_evolve: null\nndjson_console: false\nndjson_file: true\n";
         let hyp = Hyp { lr0: 0.02, ..Hyp::default() };
         let expected =
             Settings { weights: "yolov5n.pt".into(), device: "0".into(), freeze: vec![10], hyp, ..Settings::default() };

@@ -1,13 +1,15 @@
 //! From settings to a run that is ready for its first step. All bad input is found here.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::ScopedJoinHandle;
 
 use super::Context;
 use super::backend::{self, Backend};
 use super::feed::Feed;
+use super::memory::{Need, Room};
 use super::progress::{Cursor, Record, Snapshot};
+use super::provenance::Digests;
 use super::run::{Folder, Network, Ready, Run};
 use super::settings::Settings;
 use crate::checkpoint::{self, Checkpoint};
@@ -24,11 +26,10 @@ use crate::types::spec::{Anchors, ModelSpec};
 use crate::types::weights::Weights;
 
 pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
-    let (inputs, origin) = Inputs::load(context, &mut settings, |settings| Origin::load(context, settings))?;
+    let (inputs, origin) = Inputs::with_origin(context, &mut settings)?;
     let mut ready = inputs.begin(context, settings, &origin, None)?;
-    let Settings { name, exist_ok, .. } = &ready.run.settings;
-    let create = || RunFolder::create(&ready.run.settings.project(), name, *exist_ok);
-    ready.run.folder = Some(Folder::shared(context, create)?);
+    ready.record.digests = Some(Digests::of(&inputs.dataset));
+    ready.run.folder = Some(Folder::create(context, &ready.run.settings)?);
     Ok(ready)
 }
 
@@ -40,7 +41,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn load(context: Context, settings: &Settings) -> Result<Self> {
+    fn load(context: Context, settings: &Settings) -> Result<Self> {
         let has_cfg = !settings.cfg.as_os_str().is_empty();
         let spec_file = if has_cfg { settings.cfg.clone() } else { "yolov5s.yaml".into() };
         let spec = model::load_spec(&spec_file)?;
@@ -53,6 +54,19 @@ impl Origin {
         Ok(Self { spec, spec_file, pretrained: Some((weights, file)) })
     }
 
+    /// Makes the paths in `settings` lead to the same model from any working folder.
+    fn pin(&self, settings: &mut Settings) {
+        let absolute = |path: &Path| std::path::absolute(path).ok().filter(|path| path.to_str().is_some());
+        if settings.cfg.is_file() {
+            settings.cfg = absolute(&settings.cfg).unwrap_or_else(|| settings.cfg.clone());
+        }
+        if let Some((_, file)) = &self.pretrained {
+            let is_release = file.parent() != settings.weights.parent();
+            let pinned = if is_release { settings.weights.file_name().map(PathBuf::from) } else { absolute(file) };
+            settings.weights = pinned.unwrap_or_else(|| file.clone());
+        }
+    }
+
     fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
         let mut spec = ModelSpec { nc: names.len(), ..self.spec.clone() };
         if let Some(count) = settings.hyp.anchors_per_level() {
@@ -62,8 +76,8 @@ impl Origin {
         Ok(Network { spec, graph, names: names.to_vec(), origin: self.spec_file.clone() })
     }
 
-    fn weights(&self, settings: &Settings, network: &Network) -> Result<Weights> {
-        let mut weights = model::fresh_weights(&network.spec, &network.graph, settings.seed);
+    /// Whether the anchors come from the pretrained weights. Fails if they would come from nowhere.
+    fn gives_anchors(&self, settings: &Settings, network: &Network) -> Result<bool> {
         let with_anchors = self.pretrained.is_some()
             && settings.cfg.as_os_str().is_empty()
             && settings.hyp.anchors_per_level().is_none();
@@ -72,6 +86,12 @@ impl Origin {
                 "`anchors` is only a count, which leaves the sizes to autoanchor; list them, or drop --noautoanchor",
             ));
         }
+        Ok(with_anchors)
+    }
+
+    fn weights(&self, settings: &Settings, network: &Network) -> Result<Weights> {
+        let mut weights = model::fresh_weights(&network.spec, &network.graph, settings.seed);
+        let with_anchors = self.gives_anchors(settings, network)?;
         if let Some((pretrained, file)) = &self.pretrained {
             let copied = model::transfer(pretrained, &mut weights, &network.graph, with_anchors);
             tracing::info!("Transferred {copied}/{} items from {}", weights.len(), file.display());
@@ -90,6 +110,16 @@ pub struct Inputs {
 }
 
 impl Inputs {
+    /// [`Self::load`] for a new run or a search, with what its model is made from.
+    pub fn with_origin(context: Context, settings: &mut Settings) -> Result<(Self, Origin)> {
+        if context.host.lacks_dataset(&settings.data) {
+            vet(context, settings)?;
+        }
+        let (inputs, origin) = Self::load(context, settings, |settings| Origin::load(context, settings))?;
+        origin.pin(settings);
+        Ok((inputs, origin))
+    }
+
     /// Opens the device, scans the dataset and calls `also`, side by side. Makes `settings.data` absolute.
     pub fn load<T: Send>(
         context: Context,
@@ -97,8 +127,10 @@ impl Inputs {
         also: impl FnOnce(&Settings) -> Result<T> + Send,
     ) -> Result<(Self, T)> {
         let ranks = context.ranks;
-        let local_rank = (ranks.count > 1).then_some(ranks.local_rank);
-        let request = Request { device: settings.device.clone(), api: settings.api, local_rank };
+        let request = request(context, settings);
+        if context.host.lacks_dataset(&settings.data) {
+            device::resolve(&request)?;
+        }
         let given = &*settings;
         let (compute, files) = std::thread::scope(|scope| {
             let compute = scope.spawn(|| Compute::open(&request));
@@ -149,16 +181,24 @@ impl Inputs {
         kept: Option<backend::Kept>,
     ) -> Result<Run<'a>> {
         fit_to_graph(&mut settings, &network.graph)?;
+        check_share(context, &settings)?;
         let backend = backend::open(&self.compute, &settings, &network.spec, kept)?;
         let (ranks, images) = (context.ranks, self.dataset.split(Task::Train).samples.len());
+        let on_cpu = (!backend.is_gpu()).then(|| {
+            (
+                Need::of(&network.graph, &settings, self.dataset.split(Task::Train)),
+                Room::of_this_machine(ranks.local_count),
+            )
+        });
         if settings.batch_size == -1 {
-            let own = largest_batch(&*backend, &network.graph, &settings, images.div_ceil(ranks.count));
+            let room_for = on_cpu.as_ref().map_or(usize::MAX, |(need, room)| need.largest_batch(*room));
+            let own = largest_batch(&*backend, &network.graph, &settings, images.div_ceil(ranks.count)).min(room_for);
             let total = ranks.gather(own)?.into_iter().min().unwrap_or(own) * ranks.count;
             tracing::info!("Batch size {total} is the largest that suits this device and dataset");
             settings.batch_size = total as i64;
-        } else if settings.batch() < ranks.count {
-            let count = ranks.count;
-            return Err(Error::input(format!("--batch-size is the total of all {count} ranks; use {count} or more")));
+        }
+        if let Some((need, room)) = on_cpu {
+            need.check(settings.batch().min(images).div_ceil(ranks.count), room)?;
         }
         let is_first = feed.is_none();
         let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph).into());
@@ -167,6 +207,33 @@ impl Inputs {
             report::introduce(&run.about()?);
         }
         Ok(run)
+    }
+}
+
+fn request(context: Context, settings: &Settings) -> Request {
+    let local_rank = (context.ranks.count > 1).then_some(context.ranks.local_rank);
+    Request { device: settings.device.clone(), api: settings.api, local_rank }
+}
+
+/// Finds what is wrong with the settings of a new run without its dataset, which may take hours to download.
+fn vet(context: Context, settings: &mut Settings) -> Result<()> {
+    device::resolve(&request(context, settings))?;
+    check_share(context, settings)?;
+    if context.ranks.leads() {
+        RunFolder::check(&settings.project().join(&settings.name))?;
+    }
+    let origin = Origin::load(context, settings)?;
+    let network = origin.network(settings, &[String::new()])?;
+    origin.gives_anchors(settings, &network)?;
+    fit_to_graph(settings, &network.graph)
+}
+
+fn check_share(context: Context, settings: &Settings) -> Result<()> {
+    match context.ranks.count {
+        count if settings.batch_size != -1 && settings.batch() < count => {
+            Err(Error::input(format!("--batch-size is the total of all {count} ranks; use {count} or more")))
+        }
+        _ => Ok(()),
     }
 }
 

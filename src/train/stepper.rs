@@ -8,7 +8,7 @@ use super::run::Run;
 use crate::error::Result;
 use crate::types::batch::{Batch, Images, Target};
 use crate::types::engine::{Engine, State, Update};
-use crate::types::weights::Weights;
+use crate::types::weights::{Weights, first_non_finite};
 
 pub struct Stepper {
     pub engine: Box<dyn Engine>,
@@ -79,14 +79,16 @@ impl Stepper {
         let losses_are_finite = self.collect_losses(cursor, true)?;
         let mut state = self.engine.state()?;
         let kept = [&state.model, &state.ema, &state.first_moment, &state.second_moment];
-        if run.context.ranks.any([!(losses_are_finite && kept.into_iter().all(is_finite))])? == [true] {
+        if run.context.ranks.any([!(losses_are_finite && kept.into_iter().find_map(first_non_finite).is_none())])?
+            == [true]
+        {
             return Ok(None);
         }
         if run.context.ranks.count > 1 {
             join_ranks(run, &mut state, cursor)?;
         }
         // Mixed precision overflows now and then by design, and the next update would drop these gradients.
-        if !is_finite(&state.gradients) {
+        if first_non_finite(&state.gradients).is_some() {
             state.gradients.clear();
         }
         Ok(Some(Snapshot { state: state.into(), cursor: *cursor }))
@@ -105,11 +107,6 @@ fn join_ranks(run: &Run, state: &mut State, cursor: &mut Cursor) -> Result<()> {
     let mean = |term: usize| all.iter().map(|cursor| cursor.loss_sum[term]).sum::<f64>() / all.len() as f64;
     *cursor = Cursor { loss_sum: [0, 1, 2].map(mean), ..all[0] };
     Ok(())
-}
-
-fn is_finite(weights: &Weights) -> bool {
-    // A fold, unlike `all`, has no early exit to keep it from using vector instructions.
-    weights.values().all(|tensor| tensor.values.iter().fold(true, |finite, value| finite & value.is_finite()))
 }
 
 /// Images `start` up to `end`, with their labels.

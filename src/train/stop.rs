@@ -1,8 +1,15 @@
 //! A request to save and stop, which any thread may make.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind};
+
+/// How long work gets to answer a request to stop before the run is saved without it.
+const GRACE: Duration = Duration::from_secs(2);
+/// How often a thread that waits looks for a request.
+pub const POLL: Duration = Duration::from_millis(100);
 
 pub fn interrupted() -> Error {
     Error::new(ErrorKind::Interrupted, "stopped on request")
@@ -12,7 +19,7 @@ pub fn interrupted() -> Error {
 pub struct Stop {
     requested: AtomicBool,
     heeded: AtomicBool,
-    /// Ends the process. It is called when the run is saved but a slow batch keeps the loop from returning.
+    /// Ends the process. It is called when the run is saved but a slow batch or a stuck read keeps the loop from returning.
     pub abandon: Option<fn(&Error)>,
 }
 
@@ -32,6 +39,31 @@ impl Stop {
 
     pub fn is_requested(&self) -> bool {
         self.requested.load(Ordering::SeqCst)
+    }
+
+    /// Ends the process with the error that `rescue` gives, if a request has gone unanswered for too long.
+    /// `heard` keeps, from one call to the next, when the request was first seen.
+    pub(super) fn abandon_if_overdue(&self, heard: &mut Option<Instant>, rescue: &mut dyn FnMut() -> Error) {
+        if let Some(abandon) = self.abandon
+            && self.is_requested()
+            && heard.get_or_insert_with(Instant::now).elapsed() > GRACE
+        {
+            abandon(&rescue());
+        }
+    }
+
+    /// Does `work`, while another thread sees to it that a read that never returns cannot block a request.
+    pub(super) fn watching<T>(&self, work: impl FnOnce() -> T, mut rescue: impl FnMut() -> Error + Send) -> T {
+        std::thread::scope(|scope| {
+            let (_working, ended) = channel::<()>();
+            scope.spawn(move || {
+                let mut heard = None;
+                while ended.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout) {
+                    self.abandon_if_overdue(&mut heard, &mut rescue);
+                }
+            });
+            work()
+        })
     }
 
     pub(super) fn flag(&self) -> &AtomicBool {

@@ -3,7 +3,7 @@
 use super::Outcome;
 use super::progress::{Record, Snapshot, Stage};
 use super::ranks::Ranks;
-use super::run::Run;
+use super::run::{Folder, Run};
 use super::{advice, stop};
 use crate::checkpoint;
 use crate::error::{Error, ErrorKind, Result};
@@ -25,16 +25,27 @@ pub fn epoch(run: &Run, ranks: &Ranks, ema: &Weights) -> Result<Validation> {
 }
 
 /// Strips `best.mpk`, validates what is then on disk, writes the reports, and marks `last.mpk` as finished.
-pub fn final_report(run: &Run, about: &About, training: &Training, last: &Snapshot, record: Record) -> Result<Outcome> {
-    let Some(folder) = &run.folder else { return Err(Error::failed("a run without a folder has no final report")) };
+pub fn final_report(
+    run: &Run,
+    folder: &Folder,
+    about: &About,
+    training: Training,
+    last: &Snapshot,
+    mut record: Record,
+) -> Result<Outcome> {
     let (ranks, best) = (run.context.ranks, folder.checkpoint("best"));
     let mut weights = last.state.ema.clone();
-    if folder.writable().is_some() {
+    if let Some(folder) = folder.held() {
         match checkpoint::load(&best) {
             Ok(found) => weights = found.weights,
-            Err(error) => tracing::warn!("{error}\nThe last epoch's model takes its place."),
+            Err(error) => {
+                tracing::warn!("{error}\nThe last epoch's model takes its place.");
+                let row = record.rows.last().filter(|row| row.validated && !row.outdated);
+                record.kept_fitness = row.map(|row| row.metrics.fitness());
+                record.kept_epoch = record.rows.len().checked_sub(1);
+            }
         }
-        checkpoint::save(&best, &run.network.spec, &run.network.names, &weights, None)?;
+        run.save_stripped(folder, &weights)?;
         weights = checkpoint::load(&best)?.weights;
         crate::model::check_weights(&run.network.graph, &weights, best.display())?;
     }
@@ -48,13 +59,14 @@ pub fn final_report(run: &Run, about: &About, training: &Training, last: &Snapsh
     }
     let predictions = (is_coco || run.settings.save_json).then(|| "best".to_owned());
     let outputs = Outputs { gallery: run.draws(), predictions, ..Outputs::default() };
-    let results = with_findings(run, ranks, &weights, &settings, |job, findings| match folder.writable() {
-        Some(path) => job.conclude(findings, path, &outputs),
+    let results = with_findings(run, ranks, &weights, &settings, |job, findings| match folder.held() {
+        Some(folder) => job.conclude(findings, folder, &outputs),
         None => Ok(job.summarize(findings)),
     })?;
     if let Some(path) = folder.writable() {
         report::print_validation(&results, true);
-        report::save_validation(path, about, &results, Some(training), run.draws());
+        let training = Training { kept_epoch: record.kept_epoch, ..training };
+        report::save_validation(path, about, &results, Some(&training), run.draws());
     }
     if record.has_learned_nothing() {
         advice::warn_of_zero_map(record.rows.len());
@@ -66,7 +78,8 @@ pub fn final_report(run: &Run, about: &About, training: &Training, last: &Snapsh
 
 fn settings(run: &Run) -> eval::Settings {
     let threads = run.context.ranks.share_of(predict::cores());
-    eval::Settings { single_cls: run.settings.single_cls, threads, ..eval::Settings::default() }
+    let max_det = run.settings.max_det.unwrap_or_else(|| eval::max_det_for(&run.feed.validation.source.split));
+    eval::Settings { single_cls: run.settings.single_cls, threads, max_det, ..eval::Settings::default() }
 }
 
 /// Has each rank go through its share of the images, and hands `then` the findings of all.
@@ -104,5 +117,7 @@ fn with_findings<T>(
         let parts = ranks.gather(serde_bytes::ByteBuf::from(findings.to_bytes()))?;
         findings = Findings::merge(parts.iter().map(|part| Findings::from_bytes(part)).collect::<Result<_>>()?);
     }
-    then(Job { model: &model, set, names, settings }, &findings)
+    let job = Job { model: &model, set, names, settings };
+    job.check(&findings)?;
+    then(job, &findings)
 }

@@ -10,17 +10,42 @@ use crate::error::{Error, Result};
 
 const DRAFT_SUFFIX: &str = ".partial";
 const GRACE: Duration = Duration::from_secs(10);
+/// How often a rename waits for another program, each time twice as long: 5 s in all, or 0.15 s.
+const WAITS: u32 = 9;
+const BRIEF_WAITS: u32 = 4;
+
+/// Why a file was not replaced.
+pub enum Unsaved {
+    /// The folder takes no new file: the disk is full, or the folder is read-only or gone.
+    Folder(io::Error),
+    /// The old file cannot be replaced, as when a Windows program holds it open.
+    Held(io::Error),
+}
 
 /// Has `write` fill a draft beside `path`, flushes the draft to the disk and renames it. The folder must exist.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    replace_within(path, WAITS, write)
+        .map_err(|(Unsaved::Folder(cause) | Unsaved::Held(cause))| Error::writing(path, cause))
+}
+
+/// [`replace`] for a file that a run can do without, and that a user may keep open for hours.
+pub fn try_replace(path: &Path, bytes: &[u8]) -> Result<(), Unsaved> {
+    replace_within(path, BRIEF_WAITS, |out| out.write_all(bytes))
+}
+
+fn replace_within(
+    path: &Path,
+    waits: u32,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<(), Unsaved> {
     static DRAFTS: AtomicU32 = AtomicU32::new(0);
-    let name = path.file_name().ok_or_else(|| Error::writing(path, "it does not name a file"))?;
+    let name = path.file_name().ok_or_else(|| Unsaved::Folder(io::Error::other("it does not name a file")))?;
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let prefix = format!(".{}.", name.to_string_lossy());
     remove_abandoned_drafts(folder, &prefix);
     let serial = DRAFTS.fetch_add(1, Ordering::Relaxed);
     let draft = folder.join(format!("{prefix}{}-{serial}{DRAFT_SUFFIX}", std::process::id()));
-    let result = File::create(&draft).and_then(|file| {
+    let filled = File::create(&draft).and_then(|file| {
         // The lock tells other writers that this draft is alive. Windows' locks would also shut out readers of the
         // renamed file, so there it ends before the rename.
         let _ = file.try_lock();
@@ -29,26 +54,26 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>
         writer.flush()?;
         drop(writer);
         file.sync_all()?;
-        if cfg!(windows) {
-            drop(file);
-        }
-        rename(&draft, path)
+        Ok((!cfg!(windows)).then_some(file))
     });
-    if let Err(cause) = result {
-        let _ = fs::remove_file(&draft);
-        return Err(Error::writing(path, cause));
-    }
+    let renamed =
+        filled.map_err(Unsaved::Folder).and_then(|_lock| rename_within(&draft, path, waits).map_err(Unsaved::Held));
+    renamed.inspect_err(|_| drop(fs::remove_file(&draft)))?;
     // Makes the rename itself durable. Windows and some network file systems cannot open or flush a folder.
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
     Ok(())
 }
 
 /// On Windows a virus scanner, an indexer or a sync client may hold either file for a moment, so wait for it.
-fn rename(from: &Path, to: &Path) -> io::Result<()> {
+pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    rename_within(from, to, WAITS)
+}
+
+fn rename_within(from: &Path, to: &Path, waits: u32) -> io::Result<()> {
     const ACCESS_DENIED: i32 = 5;
     const SHARING_VIOLATION: i32 = 32;
     let is_busy = |error: &io::Error| matches!(error.raw_os_error(), Some(ACCESS_DENIED | SHARING_VIOLATION));
-    for attempt in 0..9 {
+    for attempt in 0..waits {
         match fs::rename(from, to) {
             Err(error) if cfg!(windows) && is_busy(&error) => std::thread::sleep(Duration::from_millis(10 << attempt)),
             result => return result,

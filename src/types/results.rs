@@ -1,5 +1,6 @@
 //! What a validation finds.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -59,8 +60,8 @@ pub struct ClassResult {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Confusion {
     pub classes: usize,
-    /// `[predicted, true]`, with `classes + 1` entries a side.
-    pub counts: Vec<u32>,
+    /// By predicted and true class. Pairs that never occur are left out, since with many classes most do not.
+    pub counts: BTreeMap<(usize, usize), u32>,
 }
 
 /// A box to draw on a [`Picture`], in that picture's pixels.
@@ -148,4 +149,6 @@ pub struct Validation {
     pub gallery: Gallery,
     /// Only with COCO annotations.
     pub coco: Option<CocoFigures>,
+    /// What makes the figures less than the whole truth, a sentence each.
+    pub cautions: Vec<String>,
 }

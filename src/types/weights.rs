@@ -16,6 +16,11 @@ impl HostTensor {
         Self { shape, values }
     }
 
+    pub fn is_finite(&self) -> bool {
+        // A fold, unlike `all`, has no early exit to keep it from using vector instructions.
+        self.values.iter().fold(true, |finite, value| finite & value.is_finite())
+    }
+
     pub fn filled(shape: impl Into<Vec<usize>>, value: f32) -> Self {
         let shape = shape.into();
         Self { values: vec![value; shape.iter().product()], shape }
@@ -25,3 +30,8 @@ impl HostTensor {
 /// A state dict: `model.0.conv.weight` is `[out, in, ky, kx]`, `model.24.anchors` is `[level, anchor, 2]` in cells,
 /// and `num_batches_tracked` is a scalar that nothing reads.
 pub type Weights = BTreeMap<String, HostTensor>;
+
+/// The name of the first tensor that holds a NaN or an infinity.
+pub fn first_non_finite(weights: &Weights) -> Option<&String> {
+    weights.iter().find(|(_, tensor)| !tensor.is_finite()).map(|(name, _)| name)
+}

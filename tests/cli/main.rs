@@ -5,13 +5,18 @@ mod datasets;
 mod devices;
 mod downloads;
 mod export;
+mod foreign_flags;
 mod harness;
 #[cfg(unix)]
 mod interruptions;
 mod layouts;
 mod library;
+#[cfg(unix)]
+mod lost_work;
 mod models;
+mod outputs;
 mod promises;
+mod provenance;
 #[cfg(all(target_os = "linux", feature = "mpi"))]
 mod ranks;
 mod reports;

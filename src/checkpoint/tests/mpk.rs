@@ -97,3 +97,25 @@ fn training_state_that_does_not_fit_the_model_is_refused() {
     checkpoint.training.as_mut().unwrap().state.first_moment.insert("model.0.bn.bias".into(), ramp(&[9], 0.0));
     assert_refused(&encode(&checkpoint), "`first_moment` does not fit");
 }
+
+#[test]
+fn what_would_not_load_is_not_saved() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("last.mpk");
+    let with_values = |count: usize| {
+        let mut checkpoint = resumable();
+        checkpoint.training.as_mut().unwrap().progress = vec![0; count].into();
+        checkpoint
+    };
+    with_values(1_999_000).save(&path).unwrap();
+    assert!(with_values(1_999_700).save(&path).unwrap_err().to_string().contains("values are over the limit"));
+    let mut deep = finished();
+    deep.weights.insert(["a"; 50].join("."), ramp(&[1], 0.0));
+    assert!(deep.save(&path).unwrap_err().to_string().contains("too long a name"));
+    assert!(load(&path).unwrap().training.is_some());
+
+    let (checkpoint, bytes) = (finished(), encode(&finished()).len() as u64);
+    let contents =
+        super::super::mpk::Contents::new(&checkpoint.spec, &checkpoint.names, &checkpoint.weights, None).unwrap();
+    assert_eq!([bytes, bytes - 1].map(|limit| contents.check_limits(limit).is_ok()), [true, false]);
+}

@@ -1,6 +1,6 @@
 //! `.pt` files as users have them.
 
-use super::torch::{Object, Saver, call, dict, instance, int, list, text};
+use super::torch::{Object, Saver, call, dict, instance, int, list, text, tuple, yaml};
 use super::*;
 
 fn load_bytes(bytes: &[u8]) -> Checkpoint {
@@ -118,4 +118,45 @@ fn a_file_saved_without_checksums_is_read() {
         }
     }
     assert_eq!(load_bytes(&file).weights, weights(1.0));
+}
+
+fn altered(alter: impl FnOnce(&mut Saver)) -> Vec<u8> {
+    let mut saver = Saver::new("HalfStorage");
+    alter(&mut saver);
+    let model = saver.model(&weights(1.0), vec![]);
+    saver.file(&model)
+}
+
+#[test]
+fn a_module_of_another_class_or_one_too_many_is_refused_by_name() {
+    for (name, class) in [
+        ("model.0.act", "ReLU"),
+        ("model.0.bn", "GroupNorm"),
+        ("model.0", "GhostConv"),
+        ("model.0.attention", "SqueezeExcite"),
+        ("model.1", "CARAFE"),
+        ("model.2", "Segment"),
+        ("model.3", "NMS"),
+    ] {
+        let file = altered(|saver| _ = saver.classes.insert(name, class));
+        assert_refused(&file, &format!("{name} is {class}, but"));
+    }
+    assert_refused(&altered(|saver| _ = saver.classes.remove("model.0.act")), "model.0 has no `act`");
+}
+
+#[test]
+fn a_module_with_other_settings_is_refused_by_name() {
+    let pair = |a, b| tuple([int(a), int(b)]);
+    let cases = [
+        ("model.0.conv", "stride", pair(2, 2), pair(2, 1), "model.0.conv (Conv2d) has stride 2, 1, but 2"),
+        ("model.0.conv", "dilation", pair(1, 1), pair(2, 2), "has dilation 2, 2, but 1"),
+        ("model.0.conv", "padding_mode", text("zeros"), text("reflect"), "has padding_mode reflect"),
+        ("model.0.bn", "eps", yaml(&0.001.into()), yaml(&1e-5.into()), "has eps 0.00001, but 0.001"),
+        ("model.1", "mode", text("nearest"), text("bilinear"), "model.1 (Upsample) has mode bilinear"),
+        ("model.2", "f", list([int(-1)]), list([int(0)]), "model.2 reads the layers 0, but 1"),
+    ];
+    for (module, key, stock, other, message) in cases {
+        load_bytes(&altered(|saver| saver.attributes.push((module, key, stock))));
+        assert_refused(&altered(|saver| saver.attributes.push((module, key, other))), message);
+    }
 }

@@ -36,8 +36,25 @@ pub fn call(module: &str, name: &str, arguments: impl IntoIterator<Item = Object
 }
 
 pub fn instance<'a>(attributes: impl IntoIterator<Item = (&'a str, Object)>) -> Object {
-    [b"cmodels.yolo\nDetectionModel\n)\x81".to_vec(), dict(attributes), b"b".to_vec()].concat()
+    instance_of("DetectionModel", attributes)
 }
+
+pub fn instance_of<'a>(class: &str, attributes: impl IntoIterator<Item = (&'a str, Object)>) -> Object {
+    [format!("cmodels.yolo\n{class}\n)").into_bytes(), vec![0x81], dict(attributes), b"b".to_vec()].concat()
+}
+
+/// The modules that the test's description stands for.
+const CLASSES: [(&str, &str); 9] = [
+    ("model", "Sequential"),
+    ("model.0", "Conv"),
+    ("model.0.conv", "Conv2d"),
+    ("model.0.bn", "BatchNorm2d"),
+    ("model.0.act", "SiLU"),
+    ("model.1", "Upsample"),
+    ("model.2", "Detect"),
+    ("model.2.m", "ModuleList"),
+    ("model.2.m.0", "Conv2d"),
+];
 
 pub fn yaml(value: &serde_yaml::Value) -> Object {
     use serde_yaml::Value;
@@ -55,11 +72,15 @@ pub fn yaml(value: &serde_yaml::Value) -> Object {
 pub struct Saver {
     pub class: &'static str,
     storages: Vec<Vec<u8>>,
+    /// The class of each module, by its name.
+    pub classes: BTreeMap<&'static str, &'static str>,
+    /// A module's name, and an attribute to give it.
+    pub attributes: Vec<(&'static str, &'static str, Object)>,
 }
 
 impl Saver {
     pub fn new(class: &'static str) -> Self {
-        Self { class, storages: Vec::new() }
+        Self { class, storages: Vec::new(), classes: CLASSES.into(), attributes: Vec::new() }
     }
 
     pub fn view(&mut self, storage: &[f32], offset: i64, shape: &[i64], strides: &[i64]) -> Object {
@@ -88,6 +109,11 @@ impl Saver {
 
     /// A module with these entries, and these attributes besides.
     pub fn module(&mut self, weights: &Weights, attributes: Vec<(&str, Object)>) -> Object {
+        self.member("", weights, attributes)
+    }
+
+    fn member(&mut self, path: &str, weights: &Weights, mut attributes: Vec<(&str, Object)>) -> Object {
+        attributes.extend(self.attributes.iter().filter(|it| it.0 == path).map(|it| (it.1, it.2.clone())));
         let mut own = vec![("unused", b"N".to_vec())];
         let mut children = BTreeMap::<&str, Weights>::new();
         for (name, tensor) in weights {
@@ -96,9 +122,17 @@ impl Saver {
                 None => own.push((name, self.parameter(tensor))),
             }
         }
-        let children = dict(children.iter().map(|(name, weights)| (*name, self.module(weights, Vec::new()))));
+        for (parent, child) in self.classes.keys().filter_map(|name| name.rsplit_once('.')) {
+            if parent == path {
+                children.entry(child).or_default();
+            }
+        }
+        let below = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
+        let children =
+            dict(children.iter().map(|(name, weights)| (*name, self.member(&below(name), weights, Vec::new()))));
         let ordered = [call("collections", "OrderedDict", []), children[1..].to_vec()].concat();
-        instance([("_parameters", dict(own)), ("_modules", ordered)].into_iter().chain(attributes))
+        let class = self.classes.get(path).unwrap_or(&"DetectionModel");
+        instance_of(class, [("_parameters", dict(own)), ("_modules", ordered)].into_iter().chain(attributes))
     }
 
     /// A model with the test's description.

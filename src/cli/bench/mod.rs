@@ -85,9 +85,9 @@ pub fn run(args: Args) -> Result<()> {
         report.cpu_inference = Some(host::inference(&graph, side)?);
     }
     if args.json {
-        println!("{:#}", serde_json::json!(report));
+        super::stdout::json(&serde_json::json!(report))?;
     } else {
-        print!("{report}");
+        super::stdout::text(report.to_string().trim_end());
     }
     if report.passed() {
         return Ok(());

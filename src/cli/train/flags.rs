@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_yaml::{Mapping, Value};
 
 use crate::cli::download::NetworkArgs;
+use crate::cli::inference::{positive, whole};
 use crate::data::Cache;
 use crate::device::Api;
 use crate::error::{Error, Result};
@@ -40,14 +41,16 @@ pub struct Args {
     #[serde(skip)]
     hyp: Option<PathBuf>,
     /// Passes over the training images [default: 100]
-    #[arg(long, value_name = "N", help_heading = MAIN)]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = MAIN)]
     epochs: Option<usize>,
     /// Images per batch, over all GPUs; -1 finds the largest that fits [default: 16]
     #[arg(long, visible_alias = "batch", value_name = "N", allow_negative_numbers = true, help_heading = MAIN)]
     batch_size: Option<i64>,
     /// The long side of the images, in pixels [default: 640]
-    #[arg(long, visible_aliases = ["img", "img-size"], value_name = "N", help_heading = MAIN)]
-    imgsz: Option<usize>,
+    #[arg(long, visible_aliases = ["img", "img-size"], value_name = "N", num_args = 1..=2, help_heading = MAIN)]
+    #[arg(action = clap::ArgAction::Set)]
+    #[serde(skip)]
+    imgsz: Vec<usize>,
     /// Go on from a checkpoint or a run folder, or else from the newest run
     #[arg(long, value_name = "PATH", help_heading = MAIN)]
     #[serde(skip)]
@@ -60,10 +63,10 @@ pub struct Args {
     #[arg(long, value_name = "HOURS", help_heading = MAIN)]
     time: Option<f64>,
     /// Stop after this many epochs without a better model; 0 never does [default: 100]
-    #[arg(long, value_name = "N", help_heading = MAIN)]
+    #[arg(long, value_name = "N", value_parser = whole::<usize>, help_heading = MAIN)]
     patience: Option<usize>,
     /// Seeds the first weights, the order of the images and their augmentation [default: 0]
-    #[arg(long, value_name = "N", help_heading = MAIN)]
+    #[arg(long, value_name = "N", value_parser = whole::<u64>, help_heading = MAIN)]
     seed: Option<u64>,
     /// Search for better hyperparameters, training once per generation [without N: 300]
     #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "300", help_heading = MAIN)]
@@ -98,7 +101,7 @@ pub struct Args {
     #[arg(long, help_heading = DATA)]
     quad: bool,
     /// No mosaic in the last N epochs [default: 0]
-    #[arg(long, value_name = "N", help_heading = DATA)]
+    #[arg(long, value_name = "N", value_parser = whole::<usize>, help_heading = DATA)]
     close_mosaic: Option<usize>,
     /// Train on this share of the images [default: 1]
     #[arg(long, value_name = "SHARE", help_heading = DATA)]
@@ -110,7 +113,7 @@ pub struct Args {
     #[arg(long, value_name = "WHERE", num_args = 0..=1, default_missing_value = "ram", help_heading = DATA)]
     cache: Option<Cache>,
     /// Threads that load images; results do not depend on it [default: nearly all cores]
-    #[arg(long, value_name = "N", help_heading = DATA)]
+    #[arg(long, value_name = "N", value_parser = whole::<usize>, help_heading = DATA)]
     workers: Option<usize>,
 
     /// auto, gpu, cpu, an index or part of a name from `yolotrain devices`, or a list such as 0,1 [default: auto]
@@ -133,11 +136,14 @@ pub struct Args {
     #[arg(long, value_name = "WHERE", help_heading = OUTPUT)]
     val_device: Option<ValDevice>,
     /// Validate every Nth epoch, and the last [default: 1]
-    #[arg(long, value_name = "N", help_heading = OUTPUT)]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = OUTPUT)]
     val_period: Option<usize>,
     /// Validate only the last epoch
     #[arg(long, help_heading = OUTPUT)]
     noval: bool,
+    /// The most detections per validation image [default: 300, or twice the most labels in one if that has more]
+    #[arg(long, value_name = "N", value_parser = positive, help_heading = OUTPUT)]
+    max_det: Option<usize>,
     /// Also keep every Nth epoch as weights/epochN.mpk [default: -1, none]
     #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = OUTPUT)]
     save_period: Option<i64>,
@@ -213,6 +219,15 @@ impl Args {
     pub fn changes(&self) -> Result<Mapping> {
         let mut changes = to_value(self)?.as_mapping().cloned().unwrap_or_default();
         changes.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+        // Older YOLOv5 and YOLOv7 take a size for training and one for validation.
+        if let Some((&training, rest)) = self.imgsz.split_first() {
+            changes.insert("imgsz".into(), training.into());
+            if let Some(other) = rest.first().filter(|&&other| other != training) {
+                tracing::warn!(
+                    "--imgsz takes one size, so the run validates at {training} too; for {other}, use `yolotrain val` afterwards"
+                );
+            }
+        }
         if let Some(file) = &self.hyp {
             changes.insert("hyp".into(), to_value(&Hyp::load(file)?)?);
         }
@@ -251,7 +266,7 @@ mod tests {
                     --single-cls --rect --multi-scale --image-weights --quad --close-mosaic 2 --fraction 0.5 \
                     --noautoanchor --cache --workers 2 --device 0,1 --api dx12 --no-amp --no-matrix --sync-bn \
                     --val-device gpu --val-period 2 --noval --save-period 5 --save-minutes 1 --nosave --noplots \
-                    --save-json --project p --name 007 --exist-ok";
+                    --max-det 9 --save-json --project p --name 007 --exist-ok";
         let given = settings(line.split(' '));
         let defaults = Settings::default().entries().unwrap();
         for (name, value) in given.entries().unwrap() {
@@ -259,14 +274,19 @@ mod tests {
         }
         let folder = tempfile::tempdir().unwrap();
         given.save(folder.path()).unwrap();
-        assert_eq!(Settings::load(&folder.path().join("opt.yaml")).unwrap(), given);
-        assert_eq!(settings(given.arguments(folder.path()).unwrap()), Settings { exist_ok: false, ..given });
+        assert_eq!(
+            Settings::load(&folder.path().join("opt.yaml")).unwrap(),
+            Settings { exist_ok: false, ..given.clone() }
+        );
+        let arguments = given.arguments(&folder.path().join("hyp.yaml")).unwrap();
+        assert_eq!(settings(arguments), Settings { exist_ok: false, ..given });
     }
 
     #[test]
     fn yolov5s_spellings_work() {
         let expected = Settings { imgsz: 416, batch_size: 8, epochs: 5, weights: "".into(), ..Settings::default() };
         for size in ["--img", "--img-size", "--imgsz"] {
+            assert_eq!(settings([size, "9", size, "416", "416"]).imgsz, 416);
             assert_eq!(settings([size, "416", "--batch", "8", "--epoch", "5", "--weights", "''"]), expected);
         }
     }

@@ -3,22 +3,19 @@
 mod demo;
 mod flags;
 pub mod library;
+mod signals;
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub use flags::Args;
 
-use super::download::ensure_dataset;
+use super::download::{ensure_dataset, lacks_dataset};
 use crate::download::Network;
 use crate::error::{Error, Result};
 use crate::report::{self, EpochRow, Step};
 use crate::train::{self, Context, Host, MPI_CURE, Outcome, Resume, Settings, Stop};
 use library::Event;
-
-const INTERRUPTED: i32 = 130;
-/// Signals this close together are one: `timeout` sends its own to the process, and then to its group.
-const ECHO: Duration = Duration::from_millis(30);
 
 static STOP: Stop = Stop::new(|error| {
     super::tell(error);
@@ -26,7 +23,7 @@ static STOP: Stop = Stop::new(|error| {
 });
 
 pub fn run(args: Args) -> Result<()> {
-    save_on_ctrl_c();
+    signals::save_on_request(&STOP);
     if std::env::args_os().len() == 1 {
         return demo::run();
     }
@@ -35,22 +32,6 @@ pub fn run(args: Args) -> Result<()> {
         return Err(start_ranks(devices));
     }
     launch(&args, &STOP, &|_| ()).map(drop)
-}
-
-fn save_on_ctrl_c() {
-    let mut first: Option<Instant> = None;
-    let handled = ctrlc::set_handler(move || match first {
-        None if STOP.is_heeded() => {
-            first = Some(Instant::now());
-            STOP.request();
-            tracing::info!("Saving the run. A second Ctrl-C exits at once.");
-        }
-        Some(first) if first.elapsed() < ECHO => {}
-        _ => std::process::exit(INTERRUPTED),
-    });
-    if let Err(cause) = handled {
-        tracing::warn!("Ctrl-C will not save the run: {cause}");
-    }
 }
 
 fn launch(args: &Args, stop: &Stop, listener: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
@@ -96,6 +77,10 @@ impl Host for Program<'_> {
 
     fn fetch_dataset(&self, argument: &Path) -> Result<()> {
         ensure_dataset(argument, &self.network)
+    }
+
+    fn lacks_dataset(&self, argument: &Path) -> bool {
+        lacks_dataset(argument)
     }
 
     fn batch_ended(&self, step: &Step) {

@@ -7,20 +7,29 @@ use super::chart::FRAME;
 use super::font;
 use crate::types::results::Confusion;
 
-/// Each column, a true class, as shares of its sum.
-fn shares(confusion: &Confusion) -> impl Iterator<Item = (usize, usize, u32, f32)> {
-    let side = confusion.classes + 1;
-    let sums: Vec<u32> = (0..side).map(|truth| confusion.counts.iter().skip(truth).step_by(side).sum()).collect();
-    let cells = confusion.counts.iter().enumerate().filter(|&(_, &count)| count > 0);
-    cells.map(move |(at, &count)| (at / side, at % side, count, count as f32 / sums[at % side] as f32))
+/// The matrix's longest side, in pixels. With more classes than that, neighbours share a pixel.
+const MAX_EXTENT: i32 = 2400;
+
+/// Each column, a true class, as shares of its sum. The largest come last, so that they are drawn on top.
+fn shares(confusion: &Confusion) -> Vec<(usize, usize, u32, f32)> {
+    let mut sums = vec![0; confusion.classes + 1];
+    confusion.counts.iter().for_each(|(&(_, truth), count)| sums[truth] += count);
+    let cells = confusion.counts.iter().filter(|&(_, &count)| count > 0);
+    let mut shares: Vec<_> = cells
+        .map(|(&(predicted, truth), &count)| (predicted, truth, count, count as f32 / sums[truth] as f32))
+        .collect();
+    shares.sort_by(|a, b| a.3.total_cmp(&b.3));
+    shares
 }
 
 pub fn confusion(confusion: &Confusion, names: &[String]) -> RgbImage {
     let side = confusion.classes as i32 + 1;
-    // Cells shrink to the height of legible text, and below it only when the picture would pass 2400 pixels.
-    let cell = (720 / side).max(if side <= 30 { 44 } else { 20 }).min(2400 / side).max(1);
+    // Cells shrink to the height of legible text, and below it only when the picture would be too large.
+    let cell = (720 / side).max(if side <= 30 { 44 } else { 20 }).min(MAX_EXTENT / side).max(1);
+    let per_cell = (side + MAX_EXTENT - 1) / MAX_EXTENT;
+    let offset = |class: i32| class / per_cell * cell;
     let text_size = (cell as f32 * 0.75).clamp(14.0, 22.0);
-    let labelled_every = (16 + cell - 1) / cell;
+    let labelled_every = (16 + cell - 1) / cell * per_cell;
     let label = |class: i32| match class + 1 < side {
         true => font::fit(&font::name_in(names, class as usize), text_size, 240),
         false => "background".to_owned(),
@@ -30,10 +39,10 @@ pub fn confusion(confusion: &Confusion, names: &[String]) -> RgbImage {
     let upright = widest > cell - 8;
 
     let (left, top) = (widest + 80, 70);
-    let (right, bottom) = (left + side * cell, top + side * cell);
+    let (right, bottom) = (left + offset(side - 1) + cell, top + offset(side - 1) + cell);
     let mut image = blank(right + 130, bottom + 80 + if upright { widest } else { 24 });
     for (predicted, truth, count, share) in shares(confusion) {
-        let (x, y, colour) = (left + truth as i32 * cell, top + predicted as i32 * cell, heat(share));
+        let (x, y, colour) = (left + offset(truth as i32), top + offset(predicted as i32), heat(share));
         image.fill_rect([x, y, x + cell, y + cell], colour);
         let (x, y) = (x + cell / 2, y + cell / 2);
         let pen = Pen::new((cell as f32 / 3.0).min(26.0), Align::Centre).on(colour);
@@ -53,7 +62,7 @@ pub fn confusion(confusion: &Confusion, names: &[String]) -> RgbImage {
     image.outline([left, top, right + 1, bottom + 1], 1, FRAME);
 
     for (class, text) in &labels {
-        let (middle, pen) = (class * cell + cell / 2, Pen::new(text_size, Align::End));
+        let (middle, pen) = (offset(*class) + cell / 2, Pen::new(text_size, Align::End));
         image.write(text, (left - 10, top + middle), pen);
         match upright {
             true => image.write(text, (left + middle, bottom + 10), pen.upright()),
@@ -86,13 +95,15 @@ mod tests {
     #[test]
     fn shares_are_of_the_true_class() {
         // Three found, one missed and two false alarms.
-        let confusion = Confusion { classes: 1, counts: vec![3, 2, 1, 0] };
-        assert_eq!(shares(&confusion).collect::<Vec<_>>(), [(0, 0, 3, 0.75), (0, 1, 2, 1.0), (1, 0, 1, 0.25)]);
+        let confusion = Confusion { classes: 1, counts: [((0, 0), 3), ((0, 1), 2), ((1, 0), 1)].into() };
+        assert_eq!(shares(&confusion), [(1, 0, 1, 0.25), (0, 0, 3, 0.75), (0, 1, 2, 1.0)]);
     }
 
     #[test]
-    fn a_thousand_classes_fit_in_a_picture_of_ordinary_size() {
-        let image = confusion(&Confusion { classes: 1000, counts: Vec::new() }, &[]);
-        assert!(image.width() < 2800 && image.height() < 2800);
+    fn any_number_of_classes_fits_in_a_picture_of_ordinary_size() {
+        for classes in [1000, 50_000] {
+            let image = confusion(&Confusion { classes, counts: [((classes, classes - 1), 1)].into() }, &[]);
+            assert!(image.width() < 2800 && image.height() < 2800);
+        }
     }
 }

@@ -7,7 +7,6 @@ use image::RgbImage;
 use super::canvas::{Align, BLUE, Canvas, Colour, INK, Pen, Rect, blank, class_colour};
 use super::chart::{Axis, Chart, Series};
 use super::{Album, Drawn, font};
-use crate::report::event::best_row;
 use crate::report::{EpochRow, words};
 use crate::types::results::{CURVE_POINTS, Curves, Validation};
 
@@ -30,10 +29,9 @@ fn footnote(image: &mut RgbImage, text: &str) {
     image.write(text, (image.width() as i32 / 2, image.height() as i32 - 24), Pen::new(20.0, Align::Centre));
 }
 
-/// `results.png`.
-pub fn history(rows: &[EpochRow]) -> Drawn {
+/// `results.png`, with a mark on the `best` row.
+pub fn history(rows: &[EpochRow], best: Option<&EpochRow>) -> Drawn {
     let (mut image, area) = sheet(10, 5);
-    let best = best_row(rows);
     for (index, column) in [0, 1, 2, 3, 4, 7, 8, 9, 5, 6].into_iter().enumerate() {
         let point = |row: &EpochRow| Some(((row.epoch + 1) as f64, row.measured(column)?));
         let points: Vec<_> = rows.iter().filter_map(point).collect();

@@ -21,6 +21,8 @@ pub use curves::{Curve, curve, history, plot_evolution};
 pub use labels::labels;
 pub use photos::{BoxMark, draw_boxes, mistakes, training_batch, validation_batch};
 
+use crate::types::run_folder::Identity;
+
 /// A picture, or why there is none.
 type Drawn = Result<RgbImage, String>;
 
@@ -39,13 +41,14 @@ pub fn encode(extension: &str, draw: &dyn Fn() -> Drawn) -> Result<Vec<u8>, Stri
 /// The pictures of one folder.
 pub struct Album<'a> {
     folder: &'a Path,
+    identity: Identity,
     /// Files that were warned about: one that is redrawn each epoch gets one warning.
     failed: HashSet<String>,
 }
 
 impl<'a> Album<'a> {
     pub fn new(folder: &'a Path) -> Self {
-        Self { folder, failed: HashSet::new() }
+        Self { folder, identity: Identity::of(folder), failed: HashSet::new() }
     }
 
     /// Draws and saves a picture. Returns its bytes if it could be drawn.
@@ -53,6 +56,8 @@ impl<'a> Album<'a> {
         let path = self.folder.join(name);
         let encoded = encode(name.rsplit('.').next().unwrap_or_default(), draw);
         let saved = match &encoded {
+            // The name may be another run's by now. This run stops, and says why, at its next save.
+            Ok(_) if !self.identity.is_at(self.folder) => Ok(()),
             Ok(bytes) => super::replace_or_explain(&path, bytes),
             Err(cause) => Err(format!("{}: cannot draw it: {cause}", path.display())),
         };

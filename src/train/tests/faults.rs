@@ -122,7 +122,7 @@ fn divergence_stops_with_the_reason_and_a_finite_checkpoint() {
     let lab = Lab::new();
     let spy = Spy::on_batch(|spy| (spy.batches() > BATCHES).then_some(Fault::NanLoss));
     let error = lab.train("run", "", &spy).unwrap_err().to_string();
-    assert!(error.contains("not finite in epoch 1") && error.contains("lower lr0"), "{error}");
+    assert!(error.contains("not finite in epoch 2") && error.contains("lower lr0"), "{error}");
     assert_eq!((spy.seen().engines.len(), lab.last("run").1.record.rows.len()), (4, 1));
     assert!(!lab.path("run/metrics.json").exists());
 }
