@@ -28,16 +28,18 @@ mod download;
 mod error;
 mod eval;
 mod export;
+mod families;
+mod files;
 mod geometry;
 mod gpu;
 mod kernels;
 mod loss;
 mod metrics;
 mod model;
+mod net;
 mod predict;
 mod report;
 mod train;
-mod types;
 
 #[cfg(test)]
 #[path = "../tests/parity/mod.rs"]
@@ -50,6 +52,6 @@ pub use cli::library::{Event, train};
 #[doc(hidden)]
 pub use cli::main as run_command_line;
 pub use error::{Error, ErrorKind, Result};
+pub use metrics::results::Metrics;
 pub use predict::{Detection, Detector, DetectorOptions};
 pub use train::Outcome;
-pub use types::results::Metrics;

@@ -14,10 +14,10 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
-use crate::types::engine::State;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::{Weights, first_non_finite};
-use crate::types::{atomic, text};
+use crate::families::Spec;
+use crate::files::{atomic, text};
+use crate::net::engine::State;
+use crate::net::weights::{Weights, first_non_finite};
 
 /// The largest model, yolov5x6, takes 2.8 GB with all of Adam's state.
 const MAX_FILE_BYTES: u64 = 4 << 30;
@@ -28,7 +28,7 @@ const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Checkpoint {
-    pub spec: ModelSpec,
+    pub spec: Spec,
     /// One for each of `spec.nc` classes.
     pub names: Vec<String>,
     /// What to predict with: the EMA, where there is one. Check them against the graph before use.
@@ -93,7 +93,7 @@ pub fn load_for_transfer(path: &Path) -> Result<Checkpoint> {
 /// Writes an `.mpk` file atomically and durably. What [`load`] would refuse is not written.
 pub fn save(
     path: &Path,
-    spec: &ModelSpec,
+    spec: &Spec,
     names: &[String],
     weights: &Weights,
     training: Option<(&State, &serde_json::Value)>,
@@ -104,7 +104,7 @@ pub fn save(
 /// What [`save`] fills the file with. `path` names it in errors.
 pub fn writer<'a>(
     path: &Path,
-    spec: &'a ModelSpec,
+    spec: &'a Spec,
     names: &'a [String],
     weights: &'a Weights,
     training: Option<(&'a State, &'a serde_json::Value)>,

@@ -7,14 +7,14 @@
 use serde_yaml::Value;
 
 use super::pickle::{Node, Scalar};
-use crate::types::graph::BN_EPSILON;
-use crate::types::spec::{Inputs, ModelSpec, Row};
+use crate::families::{Inputs, Row, Spec};
+use crate::net::graph::BN_EPSILON;
 
 /// The error says which module differs, and how.
 type Checked = Result<(), String>;
 
 /// `model` is the module that carries the description.
-pub fn compare(model: Node, spec: &ModelSpec) -> Checked {
+pub fn compare(model: Node, spec: &Spec) -> Checked {
     // A file without layers has no weights for them either, and is refused for that.
     let Some(layers) = model.get("_modules").and_then(|children| children.get("model")) else { return Ok(()) };
     let layers = Module { node: layers, name: "model".into() };
@@ -36,7 +36,7 @@ struct Module<'a> {
 
 /// What each kind of module must be.
 impl Module<'_> {
-    fn layer(&self, index: usize, Row(inputs, repeats, kind, arguments): &Row, spec: &ModelSpec) -> Checked {
+    fn layer(&self, index: usize, Row(inputs, repeats, kind, arguments): &Row, spec: &Spec) -> Checked {
         self.reads(index, inputs)?;
         let repeats = match *repeats {
             many @ 2.. => ((many as f64 * spec.depth_multiple).round_ties_even() as usize).max(1),

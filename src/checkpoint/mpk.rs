@@ -9,9 +9,9 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::message_pack::{MAX_VALUES, Value};
 use super::record::{self, Record};
 use super::{Checkpoint, Fault, MAX_FILE_BYTES, Training};
-use crate::types::engine::State;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
+use crate::families::Spec;
+use crate::net::engine::State;
+use crate::net::weights::Weights;
 
 pub const VERSION: u64 = 1;
 /// The first key, as MessagePack. Every version keeps it there, so that any release can tell a newer file.
@@ -24,7 +24,7 @@ pub struct Contents<'a> {
     format_version: u64,
     written_by: &'static str,
     metadata: BurnMetadata,
-    model: &'a ModelSpec,
+    model: &'a Spec,
     names: &'a [String],
     item: Record<'a>,
     training: Option<TrainingRecord<'a>>,
@@ -64,7 +64,7 @@ struct TrainingRecord<'a> {
 
 impl<'a> Contents<'a> {
     pub fn new(
-        spec: &'a ModelSpec,
+        spec: &'a Spec,
         names: &'a [String],
         weights: &'a Weights,
         training: Option<(&'a State, &'a serde_json::Value)>,
@@ -189,7 +189,7 @@ impl Write for Sealer<'_> {
 pub fn read(bytes: &[u8]) -> Result<Checkpoint, Fault> {
     verify(bytes)?;
     let root = Value::parse(bytes)?;
-    let (spec, names): (ModelSpec, Vec<String>) = (root.field("model")?, root.field("names")?);
+    let (spec, names): (Spec, Vec<String>) = (root.field("model")?, root.field("names")?);
     check_names(&spec, &names)?;
     let weights = record::read(root.require("item")?)?;
     let training = root.get("training").map(|training| read_training(training, &weights)).transpose()?;
@@ -217,7 +217,7 @@ fn verify(bytes: &[u8]) -> Result<(), Fault> {
     }
 }
 
-fn check_names(spec: &ModelSpec, names: &[String]) -> Result<(), String> {
+fn check_names(spec: &Spec, names: &[String]) -> Result<(), String> {
     if names.len() == spec.nc { Ok(()) } else { Err(format!("it has {} names for {} classes", names.len(), spec.nc)) }
 }
 

@@ -5,8 +5,8 @@ use serde_yaml::Value;
 use super::pickle::{Node, Pickle, Scalar};
 use super::storage::Archive;
 use super::{Checkpoint, Fault, MAX_NAME_BYTES, MAX_TENSORS, Prefer};
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
+use crate::families::Spec;
+use crate::net::weights::Weights;
 
 /// For modules within modules, and for lists within the model's description.
 const MAX_DEPTH: usize = 16;
@@ -36,7 +36,7 @@ fn read_model(root: Node, archive: &mut Archive, prefer: Prefer, origin: &str) -
     };
     let description = to_yaml(description, 0, &mut { MAX_DESCRIPTION_VALUES })
         .ok_or("the model's description is not plain data, or is over the limits of size and nesting")?;
-    let spec = ModelSpec::from_yaml(&description, origin).map_err(Fault::Reported)?;
+    let spec = Spec::from_yaml(&description, origin).map_err(Fault::Reported)?;
     if spec.nc > MAX_CLASSES {
         return Err(format!("{} classes are over the limit of {MAX_CLASSES}", spec.nc).into());
     }

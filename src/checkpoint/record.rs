@@ -6,7 +6,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::message_pack::{MAX_DEPTH, Value};
 use super::{MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS};
-use crate::types::weights::{HostTensor, Weights};
+use crate::net::weights::{HostTensor, Weights};
 
 // Burn stores tensors in the host's byte order, and a checkpoint must open on any host.
 const _: () = assert!(cfg!(target_endian = "little"));

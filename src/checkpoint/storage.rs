@@ -7,7 +7,7 @@ use half::{bf16, f16};
 
 use super::pickle::Node;
 use super::{Fault, MAX_RANK};
-use crate::types::weights::HostTensor;
+use crate::net::weights::HostTensor;
 
 const MAX_PICKLE_BYTES: usize = 32 << 20;
 /// What is unpacked and built may be this many times the file, plus the pickle's limit. Half-precision weights need 3.

@@ -10,10 +10,10 @@ use super::stdout::say;
 use crate::compute::{self, Answer, Card, Compute, Job, Question, Wish, Work};
 use crate::device::{self, Target};
 use crate::error::{Error, Result};
-use crate::types::engine::Optimizer;
-use crate::types::graph::Graph;
-use crate::types::spec::ModelSpec;
-use crate::types::{atomic, folders};
+use crate::families::Spec;
+use crate::files::{atomic, folders};
+use crate::net::engine::Optimizer;
+use crate::net::graph::Graph;
 use crate::{gpu, model};
 
 #[derive(clap::Args)]
@@ -59,7 +59,7 @@ fn open(args: &Args) -> Result<Box<Card>> {
 }
 
 /// Goes on to the card's next way only if no path of this one passes everything.
-fn examine(card: &Card, spec: &ModelSpec, graph: &Graph, report: &mut Value) -> Result<()> {
+fn examine(card: &Card, spec: &Spec, graph: &Graph, report: &mut Value) -> Result<()> {
     let (mut checks, mut failures, mut is_usable) = (0, 0, false);
     for target in card.ways() {
         say!("\nDevice: {}\nDriver: {}", target.description, target.description.driver);

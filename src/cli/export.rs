@@ -7,7 +7,7 @@ use super::ignored::{self, Ignored};
 use super::stdout::say;
 use crate::error::{Error, Result};
 use crate::export::{self, Sides};
-use crate::types::atomic;
+use crate::files::atomic;
 use crate::{checkpoint, model};
 
 #[derive(clap::Args)]

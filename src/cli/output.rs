@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
-use crate::types::run_folder::RunFolder;
+use crate::files::run_folder::RunFolder;
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Output folder")]

@@ -11,10 +11,10 @@ use super::output::OutputArgs;
 use crate::data::{self, Cache, DataConfig, Dataset, ImageSource, ScanOptions, Split, ValSet};
 use crate::error::{Error, ErrorKind, Result};
 use crate::eval::{self, Findings, Job, Outputs, Settings, Shard};
+use crate::files::atomic;
+use crate::metrics::results::{Metrics, Speed};
 use crate::predict::{Model, fit_image_size};
 use crate::report::{self, About, Bar};
-use crate::types::atomic;
-use crate::types::results::{Metrics, Speed};
 
 /// With more classes than this, their rows are printed only under `--verbose`.
 const SHORT_TABLE: usize = 100;

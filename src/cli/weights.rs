@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::checkpoint;
 use crate::download::{self, Network};
 use crate::error::{Error, Result};
-use crate::types::folders;
+use crate::files::folders;
 
 /// The file itself; else, for `X.mpk`, `X.pt` beside it; else, for a release's name, its download, converted once.
 pub fn find(argument: &Path, network: &Network) -> Result<PathBuf> {

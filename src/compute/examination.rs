@@ -13,9 +13,9 @@ use super::trial::{Trial, Verdict, synthetic_batch};
 use crate::device::Target;
 use crate::error::{Error, Result};
 use crate::gpu::Kernels;
-use crate::types::batch::Batch;
-use crate::types::engine::{Engine, Optimizer};
-use crate::types::graph::Graph;
+use crate::net::batch::Batch;
+use crate::net::engine::{Engine, Optimizer};
+use crate::net::graph::Graph;
 
 const TIMED_IMAGES: usize = 4;
 

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::question::{Answer, Job, Question};
 use crate::device::Target;
 use crate::error::{Error, Result};
+use crate::families::Spec;
 use crate::gpu::{self, Path, Selection};
-use crate::types::spec::ModelSpec;
 
 /// f16 halves the memory and its traffic, which timing convolutions does not show. So f32 must be this much faster.
 const MIXED_BONUS: f64 = 1.5;
@@ -17,7 +17,7 @@ const MATRIX_BONUS: f64 = 1.05;
 /// What the kernels are for, and which the flags allow.
 #[derive(Clone, Debug)]
 pub struct Wish {
-    pub model: ModelSpec,
+    pub model: Spec,
     pub job: Job,
     pub mixed: bool,
     pub matrix: bool,

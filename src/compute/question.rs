@@ -8,11 +8,11 @@ use super::examination::{self, Work};
 use super::trial::{Trial, Verdict};
 use crate::device::Target;
 use crate::error::{ErrorKind, Result};
+use crate::families::Spec;
 use crate::gpu::{self, Gpu, Kernels, Path, Selection};
 use crate::kernels::tile::{Class, Tile};
 use crate::model;
-use crate::types::engine::Optimizer;
-use crate::types::spec::ModelSpec;
+use crate::net::engine::Optimizer;
 
 /// How long the search for tiles may go on starting new measurements.
 const TILE_BUDGET: Duration = Duration::from_secs(3);
@@ -31,9 +31,9 @@ pub enum Question {
     /// Which tiles beat the profile's?
     Tiles(Path),
     /// Do these kernels do the job on this model as the CPU does?
-    Check(Selection, ModelSpec, Job),
+    Check(Selection, Spec, Job),
     /// One of `doctor`'s lines.
-    Examine(Path, ModelSpec, Work),
+    Examine(Path, Spec, Work),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

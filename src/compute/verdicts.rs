@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::question::{Answer, Job, Question};
 use crate::device::{Api, Target};
 use crate::error::{Error, Result};
+use crate::files::{atomic, folders};
 use crate::gpu::runtime::build_id;
-use crate::types::engine::Optimizer;
-use crate::types::{atomic, folders};
+use crate::net::engine::Optimizer;
 
 fn root() -> PathBuf {
     folders::cache_dir().join("verdicts")

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::types::folders::cache_dir;
+use crate::files::folders::cache_dir;
 
 /// The name of the generated dataset: coloured shapes at 96 pixels.
 pub const DEMO: &str = "shapes.yaml";

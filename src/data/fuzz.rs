@@ -10,8 +10,8 @@ use proptest::test_runner::{Config, RngSeed, contextualize_config};
 
 use super::DataConfig;
 use super::labels::{Rows, coco, csv, labelme, voc, yolo};
+use crate::files::text::{decode_text, parse_yaml};
 use crate::geometry::Size;
-use crate::types::text::{decode_text, parse_yaml};
 
 const SIZE: Size = Size::new(200, 100);
 const YOLO: &str = "0 0.5 0.5 0.2 0.2\n1,0.25,0.25,0.1,1e-1,0.9\n2 0,1 0,1 0,6 0,2 0,4 0,9 # note\n";

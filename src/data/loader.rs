@@ -15,7 +15,7 @@ use super::plan::{Draw, Planner};
 use super::{ImageSource, LoaderSettings};
 use crate::error::{Error, Result};
 use crate::geometry::Size;
-use crate::types::batch::{Batch, Images, Target};
+use crate::net::batch::{Batch, Images, Target};
 
 /// All cores but one, which is left to the thread that feeds the GPU.
 pub fn default_workers() -> usize {

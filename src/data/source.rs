@@ -11,8 +11,8 @@ use indicatif::HumanBytes;
 use super::pixels::{Bitmap, Decoder, Filter};
 use super::{Progress, Split, map_with_progress};
 use crate::error::{Error, Result};
+use crate::files::folders::cache_dir;
 use crate::geometry::Size;
-use crate::types::folders::cache_dir;
 
 /// A cache may take this share of the free memory or disk.
 const ROOM: f64 = 0.7;

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::geometry::{Input, Rect, Size};
-use crate::types::batch::{Batch, Target};
+use crate::net::batch::{Batch, Target};
 
 pub const QUIET: Progress = &|_, _, _| ();
 const SIDE: usize = 64;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::ImageSource;
 use super::pixels::{Bitmap, Decoder};
 use crate::geometry::{Input, Label, Letterbox, Size};
-use crate::types::batch::Target;
+use crate::net::batch::Target;
 
 /// Images of similar shape, and the input size that holds them all.
 #[derive(Clone, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Api, Description};
 use crate::error::{Error, Result};
-use crate::types::{atomic, folders, text};
+use crate::files::{atomic, folders, text};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Saved {

@@ -17,8 +17,8 @@ use catalog::Source;
 pub use catalog::{Archive, COCO_LABELS, COCO_TRAIN, COCO_VAL, COCO128, release_names};
 
 use crate::error::{Error, Result};
-use crate::types::atomic;
-use crate::types::folders::cache_dir;
+use crate::files::atomic;
+use crate::files::folders::cache_dir;
 
 /// Whether, and from where, files may be fetched.
 #[derive(Clone, Debug, Default)]

@@ -9,7 +9,7 @@ use zip::ZipArchive;
 use super::transfer::check_room;
 use super::{Archive, Progress};
 use crate::error::Error;
-use crate::types::atomic;
+use crate::files::atomic;
 
 /// Photos do not shrink and labels only about tenfold, so an archive that grows more than this is no dataset.
 const MOST_GROWTH: u64 = 200;

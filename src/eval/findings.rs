@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::geometry::{Detection, Label, Original, Rect};
 use crate::loss::Sums;
-use crate::types::results::Speed;
+use crate::metrics::results::Speed;
 
 /// About 7 KB at 300 detections, so a split of any usual size fits in memory.
 #[derive(Clone, Serialize, Deserialize)]

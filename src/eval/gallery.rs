@@ -8,7 +8,7 @@ use super::findings::{Findings, Found};
 use crate::data::{ValSet, resize_bilinear};
 use crate::geometry::{Normalised, Original, Rect, Size};
 use crate::metrics::pairs;
-use crate::types::results::{Gallery, Mark, Picture};
+use crate::metrics::results::{Gallery, Mark, Picture};
 
 const BATCHES: usize = 3;
 const PER_BATCH: usize = 16;

@@ -14,12 +14,12 @@ pub use findings::Findings;
 
 use crate::data::ValSet;
 use crate::error::Result;
+use crate::files::run_folder::RunFolder;
 use crate::loss::{Criterion, Sums};
 use crate::metrics::Tally;
+use crate::metrics::results::Validation;
+use crate::net::engine::Losses;
 use crate::predict::Model;
-use crate::types::engine::Losses;
-use crate::types::results::Validation;
-use crate::types::run_folder::RunFolder;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

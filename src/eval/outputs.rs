@@ -7,12 +7,12 @@ use serde::{Serialize, Serializer};
 use super::findings::Findings;
 use crate::data::{ImageId, Split};
 use crate::error::Result;
+use crate::files::atomic;
+use crate::files::run_folder::RunFolder;
 use crate::metrics::coco::{self, Prediction, Truth};
+use crate::metrics::results::{COCO_FIGURES, CocoFigures, Metrics, Validation};
 use crate::predict::LabelFolder;
 use crate::predict::files::{distinct_stems, rounded};
-use crate::types::atomic;
-use crate::types::results::{COCO_FIGURES, CocoFigures, Metrics, Validation};
-use crate::types::run_folder::RunFolder;
 
 /// Times are left out, so that equal runs write equal files.
 #[derive(Serialize)]

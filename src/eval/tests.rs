@@ -9,10 +9,10 @@ use crate::data::{Cache, DataConfig, Dataset, ImageSource, ScanOptions, Task, wr
 use crate::error::{Error, ErrorKind};
 use crate::loss::{self, Gains};
 use crate::model;
-use crate::types::batch::{Images, Logits};
-use crate::types::engine::Forward;
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
+use crate::net::batch::{Images, Logits};
+use crate::net::engine::Forward;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 const IMAGES: usize = 11;
 
@@ -170,7 +170,7 @@ fn the_gallery_shows_the_first_batches_and_the_worst_images_first() {
     let findings = bench.job(&model).run(Shard::ALL, &AtomicBool::new(false), &|_, _| ()).unwrap();
     let gallery = gallery::gather(&bench.set, &findings, 0.5);
     assert_eq!(gallery.batches.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 3]);
-    let faults = |marks: &[crate::types::results::Mark]| marks.iter().filter(|mark| !mark.matched).count();
+    let faults = |marks: &[crate::metrics::results::Mark]| marks.iter().filter(|mark| !mark.matched).count();
     let misses: Vec<usize> = gallery.misses.iter().map(|picture| faults(&picture.labels)).collect();
     let alarms: Vec<usize> = gallery.false_alarms.iter().map(|picture| faults(&picture.detections)).collect();
     for counts in [misses, alarms] {

@@ -14,8 +14,8 @@ use super::{Job, Shard};
 use crate::data::ValImage;
 use crate::error::{Error, ErrorKind, Result};
 use crate::geometry::{Detection, Kept, Label, NmsSettings, Size};
+use crate::net::batch::Images;
 use crate::predict::{self, Output};
-use crate::types::batch::Images;
 
 const GPU_THREADS: usize = 2;
 /// An 80-class image at 640 px has 9 MB of logits, so larger batches go to the GPU in pieces.

@@ -9,8 +9,8 @@ use super::protobuf::{self, Attribute, FLOAT, INT64, OperatorSet, Property, Valu
 use super::scopes;
 use crate::error::{Error, Result};
 use crate::model::{Summary, fuse};
-use crate::types::graph::{Graph, Node, Op};
-use crate::types::weights::{HostTensor, Weights};
+use crate::net::graph::{Graph, Node, Op};
+use crate::net::weights::{HostTensor, Weights};
 
 pub const DEFAULT_OPSET: i64 = 12;
 /// The operator sets that the graph can be written in. Earlier ones lack `Range` and the modes of `Resize`.

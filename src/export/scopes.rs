@@ -2,7 +2,7 @@
 //!
 //! A node's scope lists the modules that were being called when it ran: `/model.2/m/m.0/cv1/conv`.
 
-use crate::types::graph::{Graph, NodeId, Op};
+use crate::net::graph::{Graph, NodeId, Op};
 
 /// The scope of the module that the node stands for.
 pub fn of(graph: &Graph, id: NodeId) -> String {

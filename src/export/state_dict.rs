@@ -6,11 +6,11 @@ use std::collections::HashMap;
 use safetensors::{Dtype, View};
 
 use crate::error::{Error, Result};
-use crate::types::spec::ModelSpec;
-use crate::types::weights::{HostTensor, Weights};
+use crate::families::Spec;
+use crate::net::weights::{HostTensor, Weights};
 
 /// The bytes of the file. Its metadata holds the model's description and the class names, both as JSON.
-pub fn safetensors(spec: &ModelSpec, weights: &Weights, names: &[String]) -> Result<Vec<u8>> {
+pub fn safetensors(spec: &Spec, weights: &Weights, names: &[String]) -> Result<Vec<u8>> {
     let write = || -> Result<_, Box<dyn std::error::Error>> {
         let metadata =
             [("format", "pt".into()), ("yaml", serde_json::to_string(spec)?), ("names", serde_json::to_string(names)?)];

@@ -8,13 +8,13 @@ use safetensors::{Dtype, SafeTensors};
 
 use super::protobuf::{Dimension, Model, ValueInfo};
 use super::{Sides, onnx};
+use crate::families::Spec;
 use crate::model;
-use crate::types::graph::Graph;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
-fn tiny() -> (ModelSpec, Graph, Weights, Vec<String>) {
-    let spec = ModelSpec { nc: 2, ..model::load_spec(Path::new("tiny")).unwrap() };
+fn tiny() -> (Spec, Graph, Weights, Vec<String>) {
+    let spec = Spec { nc: 2, ..model::load_spec(Path::new("tiny")).unwrap() };
     let graph = model::graph(&spec, "tiny").unwrap();
     let weights = model::fresh_weights(&spec, &graph, 0);
     (spec, graph, weights, vec!["猫".into(), "it's\\\n".into()])
@@ -77,13 +77,13 @@ fn safetensors_hold_every_entry_with_the_description_and_the_names() {
         assert!(found.shape() == tensor.shape && (found.dtype(), found.data().to_vec()) == expected, "{name}");
     }
     let metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
-    assert_eq!(serde_json::from_str::<ModelSpec>(&metadata["yaml"]).unwrap(), spec);
+    assert_eq!(serde_json::from_str::<Spec>(&metadata["yaml"]).unwrap(), spec);
     assert_eq!(serde_json::from_str::<Vec<String>>(&metadata["names"]).unwrap(), names);
 }
 
 #[test]
 fn nodes_have_the_names_of_yolov5s_own_export() {
-    let spec = ModelSpec { nc: 1, width_multiple: 0.01, ..model::load_spec(Path::new("yolov5n")).unwrap() };
+    let spec = Spec { nc: 1, width_multiple: 0.01, ..model::load_spec(Path::new("yolov5n")).unwrap() };
     let graph = model::graph(&spec, "yolov5n").unwrap();
     let weights = model::fresh_weights(&spec, &graph, 0);
     let names = "0/conv/Conv 0/act/Mul 2/cv1/act/Sigmoid 2/m/m.0/cv2/conv/Conv 4/m/m.1/Add 2/Concat 9/m/MaxPool \

@@ -12,7 +12,7 @@ use crate::kernels::spatial::{clear, read_images, resample};
 use crate::kernels::tile::Pass;
 use crate::kernels::view::{At, Grid};
 use crate::kernels::weight_gradient::weight_gradient;
-use crate::types::engine::LossSettings;
+use crate::net::engine::LossSettings;
 
 /// What only training needs.
 pub struct Learning {

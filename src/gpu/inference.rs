@@ -14,10 +14,10 @@ use super::tuning::Tiles;
 use crate::error::Result;
 use crate::gpu::runtime::{Format, Queue};
 use crate::kernels::norm::{Totals, statistics};
-use crate::types::batch::{Images, Logits};
-use crate::types::engine::Forward;
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
+use crate::net::batch::{Images, Logits};
+use crate::net::engine::Forward;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 pub struct Inference {
     network: Mutex<Network>,

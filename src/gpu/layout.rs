@@ -5,7 +5,7 @@
 use crate::kernels::norm::{Affine, COEFFICIENTS};
 use crate::kernels::tile::Filter;
 use crate::kernels::update::Sections;
-use crate::types::graph::{Graph, NodeId, Op};
+use crate::net::graph::{Graph, NodeId, Op};
 
 /// The columns of one node's output.
 #[derive(Clone)]

@@ -9,7 +9,7 @@ use crate::gpu::runtime::{Launcher, Queue};
 use crate::kernels::norm::COEFFICIENTS;
 use crate::kernels::update::{copy_weights, patches};
 use crate::kernels::view::{At, Grid, View};
-use crate::types::batch::Images;
+use crate::net::batch::Images;
 
 pub struct Network {
     pub program: Program,

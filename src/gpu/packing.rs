@@ -2,8 +2,8 @@
 
 use super::layout::Layout;
 use crate::error::{Error, Result};
-use crate::types::graph::{Graph, Op};
-use crate::types::weights::{HostTensor, Weights};
+use crate::net::graph::{Graph, Op};
+use crate::net::weights::{HostTensor, Weights};
 
 /// One named tensor. The value `[output][rest]` lies at `starts[output] + offsets[rest]`.
 struct Entry {

@@ -5,7 +5,7 @@ use super::slots::{Slots, Tensor};
 use super::steps::{Place, Step};
 use crate::gpu::runtime::Format;
 use crate::kernels::spatial::Source;
-use crate::types::graph::{Graph, NodeId, Op};
+use crate::net::graph::{Graph, NodeId, Op};
 
 pub struct Plan {
     pub steps: Vec<Step>,

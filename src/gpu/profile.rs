@@ -12,9 +12,9 @@ use crate::error::Result;
 use crate::kernels::check::{self, ConvCase, Difference};
 use crate::kernels::tile::{Pass, Product, Tile};
 use crate::kernels::view::Grid;
-use crate::types::batch::Batch;
-use crate::types::engine::{Engine, EngineSettings, State, Update};
-use crate::types::graph::Graph;
+use crate::net::batch::Batch;
+use crate::net::engine::{Engine, EngineSettings, State, Update};
+use crate::net::graph::Graph;
 
 /// Rates of zero leave the weights as they are, however often the update runs.
 const IDLE: Update = Update { lr: [0.0; 3], momentum: 0.9, weight_decay: 0.0, clip_norm: 10.0, ema_decay: 0.5 };

@@ -11,7 +11,7 @@ use crate::kernels::norm::gradient_sum_rows;
 use crate::kernels::tile::{Pass, Product, Tile};
 use crate::kernels::view::Grid;
 use crate::kernels::weight_gradient::scratch_floats;
-use crate::types::graph::Graph;
+use crate::net::graph::Graph;
 
 /// The working buffers. The plan's slots follow them.
 pub const IMAGES: usize = 0;

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::gpu::runtime::Buffer;
 use crate::gpu::runtime::Queue;
 use crate::gpu::runtime::Staging;
-use crate::types::engine::Collective;
+use crate::net::engine::Collective;
 
 /// Sums the gradients over the ranks. Its host memory is kept, since mapping it afresh costs more than the sum.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::runtime::Read;
 use crate::error::Result;
-use crate::types::engine::Losses;
+use crate::net::engine::Losses;
 
 /// Batches that may be queued behind the one in progress. This bounds how far the host runs ahead of the GPU.
 const AHEAD: usize = 2;

@@ -15,10 +15,10 @@ use crate::kernels::loss::encode_labels;
 use crate::kernels::spatial::clear;
 use crate::kernels::update::{self, Buffers, Control};
 use crate::kernels::view::Grid;
-use crate::types::batch::Batch;
-use crate::types::engine::{Engine, EngineSettings, Losses, Optimizer, State, Update};
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
+use crate::net::batch::Batch;
+use crate::net::engine::{Engine, EngineSettings, Losses, Optimizer, State, Update};
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 /// So many shapes get a recording, which is more than `--multi-scale` makes. Further ones are launched afresh each time.
 const RECORDED_SHAPES: usize = 64;

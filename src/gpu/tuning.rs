@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::Profile;
 use crate::error::{Error, Result};
+use crate::files::{atomic, folders};
 use crate::gpu::runtime::Format;
 use crate::kernels::tile::{Class, Filter, Pass, Product, Tile};
 use crate::kernels::view::Grid;
-use crate::types::{atomic, folders};
 
 /// One product of one convolution, on any batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

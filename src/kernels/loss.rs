@@ -10,8 +10,8 @@ use super::reduce::{strided_sum, workgroup_sum};
 use super::view::{At, Grid, Quad, Rows, THREADS, View, item, splat, workgroups};
 use crate::gpu::runtime::launch::{Stored, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
-use crate::types::batch::Batch;
-use crate::types::engine::LossSettings;
+use crate::net::batch::Batch;
+use crate::net::engine::LossSettings;
 
 /// Floats per label: its class, centre and size.
 const LABEL: usize = 5;

@@ -11,7 +11,7 @@ use super::reduce::{strided_sum, workgroup_sum};
 use super::view::{At, Four, Overflow, Quad, Rows, THREADS, View, splat, workgroups};
 use crate::gpu::runtime::launch::{Stored, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
-use crate::types::graph::{BN_EPSILON, BN_MOMENTUM};
+use crate::net::graph::{BN_EPSILON, BN_MOMENTUM};
 
 /// Coefficients per channel. They lie as `[channel / 4][6][4]`: the scale and shift that give the activation's input,
 /// the mean and reciprocal deviation, and the means of the gradient and of its product with the normalised value.

@@ -8,7 +8,7 @@ use super::tile::Filter;
 use super::view::{Four, Quad, THREADS, item, splat, workgroups};
 use crate::gpu::runtime::launch::{Stored, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
-use crate::types::engine::{Optimizer, Update};
+use crate::net::engine::{Optimizer, Update};
 
 /// The step's state on the device, so that the host never waits to learn of an overflow.
 #[repr(C)]

@@ -1,7 +1,7 @@
 //! Picks the cells and anchors that answer for each label.
 
 use super::Criterion;
-use crate::types::batch::Target;
+use crate::net::batch::Target;
 
 /// A label, and one prediction that must find it.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -10,9 +10,9 @@ mod tests;
 
 pub use numbers::Sums;
 
-use crate::types::engine::LossSettings;
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
+use crate::net::engine::LossSettings;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 /// Keeps the divisions in CIoU finite.
 const EPSILON: f32 = 1e-7;

@@ -5,8 +5,8 @@ use std::f32::consts::PI;
 use serde::{Deserialize, Serialize};
 
 use super::{Criterion, EPSILON, FOCAL_ALPHA};
-use crate::types::batch::{Logits, Target};
-use crate::types::engine::Losses;
+use crate::net::batch::{Logits, Target};
+use crate::net::engine::Losses;
 
 /// The loss's terms over some images, not yet averaged. Add those of a batch with `+=`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use burn::tensor::{Device, Int, Tensor, TensorData};
 
 use super::assign::Match;
 use super::{Criterion, EPSILON, FOCAL_ALPHA};
-use crate::types::batch::Target;
+use crate::net::batch::Target;
 
 /// A batch's matches, and the counts that its means divide by.
 pub struct Assignment {

@@ -5,10 +5,10 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
+use crate::families::Spec;
 use crate::model;
-use crate::types::batch::{Logits, Target};
-use crate::types::engine::Losses;
-use crate::types::spec::ModelSpec;
+use crate::net::batch::{Logits, Target};
+use crate::net::engine::Losses;
 
 const LABELS: [Target; 2] = [
     Target { image: 0, class: 0, xywh: [0.4, 0.6, 0.3, 0.5] },
@@ -16,7 +16,7 @@ const LABELS: [Target; 2] = [
 ];
 
 fn criterion(classes: usize, gains: Gains) -> Criterion {
-    let spec = ModelSpec { nc: classes, ..model::load_spec(Path::new("tiny")).unwrap() };
+    let spec = Spec { nc: classes, ..model::load_spec(Path::new("tiny")).unwrap() };
     let graph = model::graph(&spec, "tiny").unwrap();
     Criterion::new(&settings(&gains, &graph, 640), &graph, &model::fresh_weights(&spec, &graph, 0))
 }
@@ -90,7 +90,7 @@ fn a_centre_on_a_cells_edge_takes_its_own_cell_twice() {
 
 #[test]
 fn gains_scale_with_the_levels_the_classes_and_the_image_size() {
-    let spec = ModelSpec { nc: 20, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
+    let spec = Spec { nc: 20, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
     let found = settings(&Gains::default(), &model::graph(&spec, "yolov5n6").unwrap(), 1280);
     assert_eq!([found.box_gain, found.obj_gain, found.cls_gain], [0.05 * 0.75, 3.0, 0.09375]);
     assert_eq!(found.balance, [4.0, 1.0, 0.25, 0.06]);

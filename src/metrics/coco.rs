@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::THRESHOLDS;
 use super::precision::{grid, keep_best_from_here_on};
-use crate::types::results::CocoFigures;
+use crate::metrics::results::CocoFigures;
 
 /// An annotation. Boxes here are left, top, width, height.
 #[derive(Clone, Copy, Debug)]

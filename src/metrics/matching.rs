@@ -2,7 +2,7 @@
 
 use super::THRESHOLDS;
 use crate::geometry::{Detection, Label, Original};
-use crate::types::results::Confusion;
+use crate::metrics::results::Confusion;
 
 const IOU_THRESHOLDS: [f32; THRESHOLDS] = [0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95];
 const CONFUSION_CONFIDENCE: f32 = 0.25;

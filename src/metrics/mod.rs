@@ -4,12 +4,13 @@
 pub mod coco;
 mod matching;
 mod precision;
+pub mod results;
 
 pub use matching::{pairs, true_positives};
 use precision::{ClassCurves, Scored};
 
 use crate::geometry::{Detection, Label, Original};
-use crate::types::results::{CURVE_POINTS, ClassResult, Confusion, Curves, Metrics, Validation};
+use crate::metrics::results::{CURVE_POINTS, ClassResult, Confusion, Curves, Metrics, Validation};
 
 /// The number of IoU thresholds: 0.5, 0.55 ... 0.95.
 const THRESHOLDS: usize = 10;

@@ -1,6 +1,6 @@
 //! Precision, recall and average precision of one class, and the confidence at which all classes are read.
 
-use crate::types::results::CURVE_POINTS;
+use crate::metrics::results::CURVE_POINTS;
 
 /// A detection, reduced to what its class's curves need.
 #[derive(Clone, Copy)]
@@ -10,7 +10,7 @@ pub struct Scored {
     pub correct: u16,
 }
 
-/// One class's results. The curves are at IoU 0.5; see [`Curves`](crate::types::results::Curves).
+/// One class's results. The curves are at IoU 0.5; see [`Curves`](crate::metrics::results::Curves).
 pub struct ClassCurves {
     pub ap50: f64,
     pub ap50_95: f64,

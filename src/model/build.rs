@@ -7,8 +7,8 @@ use serde_yaml::Value;
 use super::arguments::{Arguments, Problem, count, show};
 use super::summary::Summary;
 use crate::error::{Error, Result};
-use crate::types::graph::{Graph, Node, NodeId, Op};
-use crate::types::spec::{Anchors, Inputs, ModelSpec, Row};
+use crate::families::{Anchors, Inputs, Row, Spec};
+use crate::net::graph::{Graph, Node, NodeId, Op};
 
 // YOLOv5x6, the largest stock model, has 34 layers, 243 operations, up to 2560 channels and 141 million parameters.
 const MAX_LAYERS: usize = 512;
@@ -25,11 +25,11 @@ const MAX_STRIDE: usize = 256;
 const MODULES: &str = "Conv, C3, Bottleneck, SPP, SPPF, Concat, nn.Upsample and Detect";
 
 /// Builds the graph for `spec.nc` classes. Messages begin with `origin`.
-pub fn graph(spec: &ModelSpec, origin: impl Display) -> Result<Graph> {
+pub fn graph(spec: &Spec, origin: impl Display) -> Result<Graph> {
     build(spec).map_err(|problem| Error::input(format!("{origin}: {problem}")))
 }
 
-fn build(spec: &ModelSpec) -> Result<Graph, Problem> {
+fn build(spec: &Spec) -> Result<Graph, Problem> {
     check_totals(spec)?;
     let input = Node { op: Op::Input, inputs: Vec::new(), channels: 3, stride: 1, layer: 0 };
     let anchors = anchors_per_level(&spec.anchors)?;
@@ -50,7 +50,7 @@ fn build(spec: &ModelSpec) -> Result<Graph, Problem> {
     }
 }
 
-fn check_totals(spec: &ModelSpec) -> Result<(), Problem> {
+fn check_totals(spec: &Spec) -> Result<(), Problem> {
     let layers = spec.backbone.len() + spec.head.len();
     if layers > MAX_LAYERS {
         return Err(format!("{layers} layers, over the limit of {MAX_LAYERS}; remove some"));
@@ -96,7 +96,7 @@ fn without_unread_nodes(mut graph: Graph) -> Graph {
 }
 
 struct Builder<'a> {
-    spec: &'a ModelSpec,
+    spec: &'a Spec,
     anchors: usize,
     nodes: Vec<Node>,
     /// The last node of each finished layer.

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::types::spec::ModelSpec;
-use crate::types::text::{YAML_LIMIT, parse_yaml, read_text};
+use crate::families::Spec;
+use crate::files::text::{YAML_LIMIT, parse_yaml, read_text};
 
 macro_rules! built_in {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../configs/models/", $name, ".yaml")))),*] };
@@ -16,9 +16,9 @@ const BUILT_IN: &[(&str, &str)] = built_in!(
 );
 
 /// Reads the file at `path` or, if there is none, the built-in model of that name.
-pub fn load_spec(path: &Path) -> Result<ModelSpec> {
+pub fn load_spec(path: &Path) -> Result<Spec> {
     let text = if path.is_file() { read_text(path, YAML_LIMIT)? } else { built_in(path)?.to_owned() };
-    ModelSpec::from_yaml(&parse_yaml(&text, &path.display().to_string())?, path.display())
+    Spec::from_yaml(&parse_yaml(&text, &path.display().to_string())?, path.display())
 }
 
 /// Takes the paths of YOLOv5's own checkout too, so that its command lines work. A missing file in any other folder

@@ -1,8 +1,8 @@
 //! Turns the head's logits into boxes and scores.
 
-use crate::types::batch::Logits;
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
+use crate::net::batch::Logits;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 #[derive(Clone, Debug)]
 pub struct Decoder {

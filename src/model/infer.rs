@@ -10,10 +10,10 @@ use super::weights::{check_weights, fuse};
 use crate::error::Result;
 use crate::kernels::cpu::Window;
 use crate::kernels::cpu::inference::{Buffers, Filters, InferenceOps};
-use crate::types::batch::{Images, Logits};
-use crate::types::engine::Forward;
-use crate::types::graph::{Graph, NodeId, Op};
-use crate::types::weights::Weights;
+use crate::net::batch::{Images, Logits};
+use crate::net::engine::Forward;
+use crate::net::graph::{Graph, NodeId, Op};
+use crate::net::weights::Weights;
 
 /// Which of Burn's CPU backends holds the tensors. Both run the same kernels, to the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,8 +5,8 @@ use burn::tensor::ops::MaxPoolOptions;
 use burn::tensor::{Device, Tensor, TensorData};
 
 use crate::kernels::cpu::Window;
-use crate::types::batch::Images;
-use crate::types::graph::{Graph, Op};
+use crate::net::batch::Images;
+use crate::net::graph::{Graph, Op};
 
 /// The parameters, and the two operations that differ between training and plain inference.
 pub trait Layers {

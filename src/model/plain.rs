@@ -7,9 +7,9 @@ use super::network::{Layers, tensor_forward};
 use super::weights::check_weights;
 use crate::error::{Error, Result};
 use crate::kernels::cpu::{Window, twin};
-use crate::types::batch::{Images, Logits};
-use crate::types::graph::{BN_EPSILON, Graph};
-use crate::types::weights::Weights;
+use crate::net::batch::{Images, Logits};
+use crate::net::graph::{BN_EPSILON, Graph};
+use crate::net::weights::Weights;
 
 /// Runs on Flex, and returns `[image][level]`.
 pub fn plain_forward(graph: &Graph, weights: &Weights, images: &Images) -> Result<Vec<Vec<Logits>>> {

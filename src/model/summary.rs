@@ -1,6 +1,6 @@
 //! A model's size and cost, counted as YOLOv5 counts them.
 
-use crate::types::graph::{Graph, Op};
+use crate::net::graph::{Graph, Op};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Summary {

@@ -6,19 +6,19 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 use crate::error::{ErrorKind, Result};
-use crate::types::batch::{Images, Logits};
-use crate::types::graph::{Graph, Op};
-use crate::types::spec::ModelSpec;
-use crate::types::text::parse_yaml;
+use crate::families::Spec;
+use crate::files::text::parse_yaml;
+use crate::net::batch::{Images, Logits};
+use crate::net::graph::{Graph, Op};
 
 const TINY: &str = include_str!("../../configs/models/tiny.yaml");
 
-fn built(text: &str) -> Result<(ModelSpec, Graph)> {
-    let spec = ModelSpec::from_yaml(&parse_yaml(text, "my.yaml")?, "my.yaml")?;
+fn built(text: &str) -> Result<(Spec, Graph)> {
+    let spec = Spec::from_yaml(&parse_yaml(text, "my.yaml")?, "my.yaml")?;
     graph(&spec, "my.yaml").map(|graph| (spec, graph))
 }
 
-fn edited(from: &str, to: &str) -> Result<(ModelSpec, Graph)> {
+fn edited(from: &str, to: &str) -> Result<(Spec, Graph)> {
     assert!(TINY.contains(from), "{from}");
     built(&TINY.replacen(from, to, 1))
 }

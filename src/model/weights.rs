@@ -6,9 +6,9 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::error::{Error, Result};
-use crate::types::graph::{BN_EPSILON, Graph, Node, Op};
-use crate::types::spec::{Anchors, ModelSpec};
-use crate::types::weights::{HostTensor, Weights};
+use crate::families::{Anchors, Spec};
+use crate::net::graph::{BN_EPSILON, Graph, Node, Op};
+use crate::net::weights::{HostTensor, Weights};
 
 const COUNTER: &str = "num_batches_tracked";
 
@@ -47,7 +47,7 @@ fn entries(graph: &Graph, node: &Node) -> Vec<(String, Vec<usize>, Start)> {
 }
 
 /// The weights of an untrained model. `graph` must be built from `spec`.
-pub fn fresh_weights(spec: &ModelSpec, graph: &Graph, seed: u64) -> Weights {
+pub fn fresh_weights(spec: &Spec, graph: &Graph, seed: u64) -> Weights {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let mut weights = Weights::from([(graph.anchors_name.clone(), anchors_in_cells(spec, graph))]);
     for node in &graph.nodes {
@@ -79,7 +79,7 @@ fn add_priors(bias: &mut [f32], graph: &Graph, stride: usize) {
     }
 }
 
-fn anchors_in_cells(spec: &ModelSpec, graph: &Graph) -> HostTensor {
+fn anchors_in_cells(spec: &Spec, graph: &Graph) -> HostTensor {
     let strides = graph.strides();
     let mut levels = match &spec.anchors {
         Anchors::Pixels(levels) => levels.clone(),

@@ -4,11 +4,11 @@ use super::Model;
 use crate::compute::{Compute, Job, Wish};
 use crate::device::Request;
 use crate::error::Result;
+use crate::families::Spec;
 use crate::gpu::Kernels;
 use crate::model::{CpuBackend, cpu_forward};
-use crate::types::graph::Graph;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 #[derive(Clone)]
 pub enum Backend {
@@ -18,7 +18,7 @@ pub enum Backend {
 
 impl Backend {
     /// Takes `ndarray` and `flex` besides the usual devices. `half` and `matrix` say what a GPU may use.
-    pub fn open(request: &Request, model: &ModelSpec, half: bool, matrix: bool) -> Result<Self> {
+    pub fn open(request: &Request, model: &Spec, half: bool, matrix: bool) -> Result<Self> {
         let backend = match request.device.trim().to_lowercase().as_str() {
             "ndarray" => Self::Cpu(CpuBackend::NdArray),
             "flex" => Self::Cpu(CpuBackend::Flex),

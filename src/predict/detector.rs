@@ -10,7 +10,7 @@ use crate::data::{letterbox_image, load_image};
 use crate::device::Request;
 use crate::error::{Error, Result};
 use crate::geometry::{self, Letterbox, NmsSettings, Original, Size};
-use crate::types::batch::Images;
+use crate::net::batch::Images;
 use crate::{checkpoint, model};
 
 const MAX_IMAGE_SIZE: usize = 8192;

@@ -13,9 +13,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::files::{file_name, rounded, write_file};
 use crate::error::{Error, Result};
+use crate::files::atomic;
+use crate::files::run_folder::RunFolder;
 use crate::geometry::{Detection, Original, Size};
-use crate::types::atomic;
-use crate::types::run_folder::RunFolder;
 
 const LEDGER: &str = ".labels-written";
 

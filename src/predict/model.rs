@@ -4,10 +4,10 @@ use crate::data::resize_bilinear;
 use crate::error::Result;
 use crate::geometry::{Kept, NmsSettings, Size, nms};
 use crate::model::Decoder;
-use crate::types::batch::{Images, Logits};
-use crate::types::engine::Forward;
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
+use crate::net::batch::{Images, Logits};
+use crate::net::engine::Forward;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 
 /// A network on some device, with what it takes to read its output. An ensemble has several.
 pub struct Model {

@@ -13,8 +13,8 @@ use super::video::{self, Rate, is_video};
 use super::{Detection, Detector, LabelFolder, Style, pictures};
 use crate::data::load_image;
 use crate::error::{Error, ErrorKind, Result};
+use crate::files::run_folder::RunFolder;
 use crate::geometry::Size;
-use crate::types::run_folder::RunFolder;
 
 /// What is saved of each image.
 #[derive(Clone, Copy, Debug)]

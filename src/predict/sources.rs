@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::video::is_video;
 use crate::data::is_image;
 use crate::error::{Error, Result};
-use crate::types::text::read_text;
+use crate::files::text::read_text;
 
 /// Room for a few million paths.
 const LIST_LIMIT: u64 = 256 << 20;

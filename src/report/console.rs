@@ -6,7 +6,7 @@ use indicatif::ProgressBar;
 
 use super::progress::{PLAIN_PERIOD, add_bar};
 use super::{EpochRow, Step, Trained, best_row, words};
-use crate::types::engine::Losses;
+use crate::net::engine::Losses;
 
 #[derive(Default)]
 pub struct Console {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{EpochRow, replace_or_explain, words};
 use crate::error::{Error, Result};
-use crate::types::atomic::{Unsaved, try_replace};
+use crate::files::atomic::{Unsaved, try_replace};
 
 /// Gets the rows when `results.csv` is held open to the end.
 const STAND_IN: &str = "results-complete.csv";
@@ -72,8 +72,8 @@ mod tests {
     use std::fs;
 
     use super::*;
+    use crate::metrics::results::Metrics;
     use crate::report::fixtures::rows;
-    use crate::types::results::Metrics;
 
     #[test]
     fn the_columns_are_those_of_yolov5() {

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::types::batch::Batch;
-use crate::types::engine::Losses;
-use crate::types::results::Metrics;
+use crate::metrics::results::Metrics;
+use crate::net::batch::Batch;
+use crate::net::engine::Losses;
 
 /// What a run is, in the words that the console and the HTML report show.
 #[derive(Clone, Debug, Default)]

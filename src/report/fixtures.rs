@@ -1,7 +1,7 @@
 //! Made-up results for this module's tests.
 
 use super::EpochRow;
-use crate::types::results::{
+use crate::metrics::results::{
     CURVE_POINTS, ClassResult, Confusion, Curves, Gallery, Mark, Metrics, Picture, Validation,
 };
 

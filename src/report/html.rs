@@ -4,7 +4,7 @@ use base64::Engine;
 
 use super::pictures::Curve;
 use super::{About, Training, best_row, table, words};
-use crate::types::results::{COCO_FIGURES, Mark, Picture, Validation};
+use crate::metrics::results::{COCO_FIGURES, Mark, Picture, Validation};
 
 /// The page's pictures, encoded. Those that are missing are left out.
 #[derive(Default)]

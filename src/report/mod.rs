@@ -26,7 +26,7 @@ pub use summary::{introduce, print_validation, save_validation};
 pub use words::{command_line, memory, printable};
 
 use crate::error::Error;
-use crate::types::atomic::{self, Unsaved};
+use crate::files::atomic::{self, Unsaved};
 
 /// Replaces a file that a run can do without. Returns the warning to give.
 fn replace_or_explain(path: &Path, bytes: &[u8]) -> Result<(), String> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::pictures::{self, Album, Curve};
 use super::{About, Training, html, log, replace_or_explain, table};
-use crate::types::results::Validation;
+use crate::metrics::results::Validation;
 
 /// Logs the first lines of a run.
 pub fn introduce(about: &About) {

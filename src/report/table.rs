@@ -3,7 +3,7 @@
 use console::{Alignment, measure_text_width, pad_str};
 
 use super::words;
-use crate::types::results::{COCO_FIGURES, Metrics, Speed, Validation};
+use crate::metrics::results::{COCO_FIGURES, Metrics, Speed, Validation};
 
 pub const HEADINGS: [&str; 7] = ["Class", "Images", "Instances", "P", "R", "mAP50", "mAP50-95"];
 

@@ -9,15 +9,15 @@ use super::cpu;
 use super::settings::{Settings, ValDevice};
 use crate::compute::{self, Card, Chosen, Compute, Job, Wish};
 use crate::error::Result;
+use crate::families::Spec;
+use crate::files::atomic;
 use crate::geometry::Size;
 use crate::gpu::Kernels;
 use crate::model::CpuBackend;
+use crate::net::engine::{Engine, EngineSettings, State};
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 use crate::predict::{self, Model};
-use crate::types::atomic;
-use crate::types::engine::{Engine, EngineSettings, State};
-use crate::types::graph::Graph;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
 
 /// The share of the memory budget that training may fill. The driver and validation on the GPU need the rest.
 const USABLE_MEMORY: f64 = 0.85;
@@ -75,7 +75,7 @@ pub trait Backend: Sync {
 }
 
 /// A backend on `compute`. On a GPU it takes the fastest path whose kernels agree with the CPU for this model.
-pub fn open(compute: &Compute, settings: &Settings, model: &ModelSpec, kept: Option<Kept>) -> Result<Box<dyn Backend>> {
+pub fn open(compute: &Compute, settings: &Settings, model: &Spec, kept: Option<Kept>) -> Result<Box<dyn Backend>> {
     let validator = match settings.val_device {
         ValDevice::Ndarray => Some(CpuBackend::NdArray),
         ValDevice::Flex => Some(CpuBackend::Flex),

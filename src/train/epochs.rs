@@ -13,8 +13,8 @@ use super::stepper::Stepper;
 use super::stop;
 use crate::data::Loader;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::batch::Batch;
 use crate::report::{Event, Reporter, Step, Trained};
-use crate::types::batch::Batch;
 
 /// After a batch this slow, the state is kept at hand, so that a request to stop need not wait for the next.
 const SLOW_BATCH: Duration = Duration::from_secs(1);

@@ -16,11 +16,11 @@ use super::settings::{Settings, write_yaml};
 use super::setup::Inputs;
 use super::{Context, Outcome};
 use crate::error::{Error, Result};
+use crate::files::atomic;
+use crate::files::run_folder::RunFolder;
+use crate::files::text::read_text;
+use crate::metrics::results::Metrics;
 use crate::report::{self, EpochRow, Reporter};
-use crate::types::atomic;
-use crate::types::results::Metrics;
-use crate::types::run_folder::RunFolder;
-use crate::types::text::read_text;
 
 pub const RESULTS: &str = "evolve.csv";
 const RESULTS_LIMIT: u64 = 64 << 20;

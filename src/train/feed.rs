@@ -7,9 +7,9 @@ use super::progress::{Cursor, Record};
 use super::run::Run;
 use super::settings::Settings;
 use crate::data::{self, Augment, Dataset, ImageSource, Loader, LoaderSettings, Task, ValSet};
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 use crate::report::Bar;
-use crate::types::graph::Graph;
-use crate::types::weights::Weights;
 
 pub struct Feed {
     training: Arc<ImageSource>,

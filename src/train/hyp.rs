@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::types::text::{YAML_LIMIT, parse_yaml_as, read_text};
+use crate::files::text::{YAML_LIMIT, parse_yaml_as, read_text};
 
 const BUILT_IN: [(&str, &str); 4] = [
     ("low", include_str!("../../configs/hyps/hyp.scratch-low.yaml")),

@@ -13,8 +13,8 @@ use super::ranks::Ranks;
 use super::run::Run;
 use super::stop;
 use crate::error::{Error, ErrorKind, Result};
+use crate::metrics::results::Validation;
 use crate::report::{EpochRow, Reporter};
-use crate::types::results::Validation;
 
 /// An epoch is saved before it is validated, too, if this much unsaved work would be at stake meanwhile.
 const UNSAVED_LIMIT: Duration = Duration::from_secs(60);

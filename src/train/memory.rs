@@ -5,7 +5,7 @@ use indicatif::HumanBytes;
 use super::settings::Settings;
 use crate::data::Split;
 use crate::error::{Error, Result};
-use crate::types::graph::{Graph, Op};
+use crate::net::graph::{Graph, Op};
 
 /// The memory that this process could get, in bytes.
 #[derive(Clone, Copy)]

@@ -42,8 +42,8 @@ pub use stop::Stop;
 pub use {progress::Cursor, schedule::Schedule};
 
 use crate::error::Result;
+use crate::metrics::results::Metrics;
 use crate::report::{EpochRow, Step};
-use crate::types::results::Metrics;
 
 /// What a run asks of the program around it, and tells it.
 pub trait Host: Sync {

@@ -10,7 +10,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
 use super::ranks::{Link, Ranks};
 use crate::error::{Error, Result};
-use crate::types::engine::Collective;
+use crate::net::engine::Collective;
 
 struct Channel {
     communicator: SimpleCommunicator,

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::provenance::{Digests, Leg};
 use super::schedule::Rates;
 use super::settings::{MAX_EPOCHS, Settings};
+use crate::metrics::results::Metrics;
+use crate::net::engine::{Losses, State};
 use crate::report::{EpochRow, best_row};
-use crate::types::engine::{Losses, State};
-use crate::types::results::Metrics;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Progress {

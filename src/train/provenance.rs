@@ -82,7 +82,7 @@ fn set_aside_best(folder: &Folder, epochs: usize) -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let mut file = std::fs::File::open(&best).map_err(|cause| Error::reading(&best, cause))?;
-    crate::types::atomic::replace(&copy, |out| std::io::copy(&mut file, out).map(drop))?;
+    crate::files::atomic::replace(&copy, |out| std::io::copy(&mut file, out).map(drop))?;
     Ok(Some(copy))
 }
 

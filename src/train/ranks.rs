@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
-use crate::types::engine::Collective;
+use crate::net::engine::Collective;
 
 /// How to get a build that trains on several ranks.
 pub const MPI_CURE: &str = "install Open MPI and libclang (Debian: libopenmpi-dev, libclang-dev) and build with \

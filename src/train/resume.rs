@@ -11,9 +11,9 @@ use super::setup::Inputs;
 use super::{Context, Outcome, evolve, provenance};
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::{Error, Result};
+use crate::files::run_folder::RunFolder;
 use crate::model;
-use crate::types::engine::State;
-use crate::types::run_folder::RunFolder;
+use crate::net::engine::State;
 
 const LAST: &str = "last.mpk";
 /// How many folders deep `--resume` looks for runs.

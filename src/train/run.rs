@@ -12,13 +12,13 @@ use super::progress::{Progress, Record, Snapshot, Stage};
 use super::settings::Settings;
 use super::{Context, Outcome, advice, provenance, validate};
 use crate::error::{Error, Result};
+use crate::families::Spec;
+use crate::files::run_folder::RunFolder;
 use crate::model::Summary;
+use crate::net::engine::{EngineSettings, LossSettings};
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 use crate::report::{self, About, Event, Reporter, Training};
-use crate::types::engine::{EngineSettings, LossSettings};
-use crate::types::graph::Graph;
-use crate::types::run_folder::RunFolder;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
 use crate::{checkpoint, loss};
 
 /// What a run that takes over a folder replaces of the run that was there.
@@ -27,7 +27,7 @@ const REPLACED: [&str; 6] =
 
 /// A model without its weights.
 pub struct Network {
-    pub spec: ModelSpec,
+    pub spec: Spec,
     pub graph: Graph,
     pub names: Vec<String>,
     /// The file that the description came from.

@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use super::settings::Settings;
-use crate::types::engine::{Optimizer, Update};
+use crate::net::engine::{Optimizer, Update};
 
 /// Gradients are summed until about this many images have been seen.
 const NOMINAL_BATCH: f64 = 64.0;

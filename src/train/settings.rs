@@ -9,9 +9,9 @@ use super::hyp::{Hyp, place_of};
 use crate::data::Cache;
 use crate::device::Api;
 use crate::error::{Error, Result};
-use crate::types::atomic;
-use crate::types::engine::Optimizer;
-use crate::types::text::{YAML_LIMIT, parse_yaml, read_text};
+use crate::files::atomic;
+use crate::files::text::{YAML_LIMIT, parse_yaml, read_text};
+use crate::net::engine::Optimizer;
 
 const MAX_IMGSZ: usize = 8192;
 const MAX_BATCH: i64 = 16384;
@@ -224,7 +224,7 @@ impl Settings {
     }
 
     /// The largest images that the loader makes.
-    pub fn largest_size(&self, graph: &crate::types::graph::Graph) -> crate::geometry::Size {
+    pub fn largest_size(&self, graph: &crate::net::graph::Graph) -> crate::geometry::Size {
         let side = if self.multi_scale { self.imgsz * 3 / 2 } else { self.imgsz };
         crate::geometry::Size::square(side.next_multiple_of(graph.size_multiple()))
     }

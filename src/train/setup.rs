@@ -17,13 +17,13 @@ use crate::compute::Compute;
 use crate::data::{DataConfig, Dataset, ScanOptions, Task};
 use crate::device::Request;
 use crate::error::{Error, Result};
+use crate::families::{Anchors, Spec};
+use crate::files::run_folder::RunFolder;
 use crate::model::{self, Summary};
+use crate::net::engine::State;
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 use crate::report::{self, Bar};
-use crate::types::engine::State;
-use crate::types::graph::Graph;
-use crate::types::run_folder::RunFolder;
-use crate::types::spec::{Anchors, ModelSpec};
-use crate::types::weights::Weights;
 
 pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
     let (inputs, origin) = Inputs::with_origin(context, &mut settings)?;
@@ -35,7 +35,7 @@ pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
 
 /// What a new model is made from.
 pub struct Origin {
-    spec: ModelSpec,
+    spec: Spec,
     spec_file: PathBuf,
     pretrained: Option<(Weights, PathBuf)>,
 }
@@ -68,7 +68,7 @@ impl Origin {
     }
 
     fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
-        let mut spec = ModelSpec { nc: names.len(), ..self.spec.clone() };
+        let mut spec = Spec { nc: names.len(), ..self.spec.clone() };
         if let Some(count) = settings.hyp.anchors_per_level() {
             spec.anchors = Anchors::Count(count);
         }
@@ -129,7 +129,7 @@ impl Inputs {
         let ranks = context.ranks;
         let request = request(context, settings);
         if context.host.lacks_dataset(&settings.data) {
-            device::resolve(&request)?;
+            crate::device::resolve(&request, &crate::compute::find)?;
         }
         let given = &*settings;
         let (compute, files) = std::thread::scope(|scope| {
@@ -217,7 +217,7 @@ fn request(context: Context, settings: &Settings) -> Request {
 
 /// Finds what is wrong with the settings of a new run without its dataset, which may take hours to download.
 fn vet(context: Context, settings: &mut Settings) -> Result<()> {
-    device::resolve(&request(context, settings))?;
+    crate::device::resolve(&request(context, settings), &crate::compute::find)?;
     check_share(context, settings)?;
     if context.ranks.leads() {
         RunFolder::check(&settings.project().join(&settings.name))?;

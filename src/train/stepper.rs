@@ -6,9 +6,9 @@ use std::time::Instant;
 use super::progress::{Cursor, Snapshot};
 use super::run::Run;
 use crate::error::Result;
-use crate::types::batch::{Batch, Images, Target};
-use crate::types::engine::{Engine, State, Update};
-use crate::types::weights::{Weights, first_non_finite};
+use crate::net::batch::{Batch, Images, Target};
+use crate::net::engine::{Engine, State, Update};
+use crate::net::weights::{Weights, first_non_finite};
 
 pub struct Stepper {
     pub engine: Box<dyn Engine>,

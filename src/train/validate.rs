@@ -9,10 +9,10 @@ use crate::checkpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::eval::{self, Findings, Job, Outputs, Shard};
 use crate::loss::Criterion;
+use crate::metrics::results::Validation;
+use crate::net::weights::Weights;
 use crate::predict;
 use crate::report::{self, About, Bar, Training};
-use crate::types::results::Validation;
-use crate::types::weights::Weights;
 
 /// NMS's threshold in the final validation on COCO.
 const COCO_IOU: f32 = 0.65;

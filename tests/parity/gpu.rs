@@ -7,12 +7,12 @@ use std::sync::{Arc, Barrier, Mutex};
 use super::reference::largest_error;
 use crate::compute::{Trial, synthetic_batch};
 use crate::error::{ErrorKind, Result};
+use crate::families::Spec;
 use crate::gpu::{Gpu, Kernels, test_gpu};
-use crate::types::batch::{Batch, Images, Target};
-use crate::types::engine::{Collective, Engine, EngineSettings, Optimizer, State, Update};
-use crate::types::graph::Graph;
-use crate::types::spec::ModelSpec;
-use crate::types::weights::Weights;
+use crate::net::batch::{Batch, Images, Target};
+use crate::net::engine::{Collective, Engine, EngineSettings, Optimizer, State, Update};
+use crate::net::graph::Graph;
+use crate::net::weights::Weights;
 use crate::{gpu, model};
 
 const SINGLE: gpu::Path = gpu::Path { mixed: false, matrix: false };
@@ -46,7 +46,7 @@ head:
 fn odd_graph(classes: usize) -> Graph {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("odd.yaml"), ODD_MODEL).unwrap();
-    let spec = ModelSpec { nc: classes, ..model::load_spec(&folder.path().join("odd.yaml")).unwrap() };
+    let spec = Spec { nc: classes, ..model::load_spec(&folder.path().join("odd.yaml")).unwrap() };
     model::graph(&spec, "odd.yaml").unwrap()
 }
 
@@ -82,7 +82,7 @@ fn assert_same_course(found: &mut dyn Engine, expected: &mut dyn Engine, toleran
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
     let gpu = test_gpu();
-    let p6 = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
+    let p6 = Spec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
     for graph in [odd_graph(3), model::graph(&p6, "yolov5n6").unwrap()] {
         let trial = Trial::new(&graph);
         let expected = trial.run(&mut *trial.cpu_engine().unwrap()).unwrap();
@@ -183,7 +183,7 @@ fn a_restored_state_continues_to_the_same_bits() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
     let gpu = test_gpu();
-    let spec = ModelSpec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n")).unwrap() };
+    let spec = Spec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n")).unwrap() };
     let graph = model::graph(&spec, "yolov5n").unwrap();
     let (trial, [full, short]) = (Trial::new(&graph), [3, 2].map(|count| synthetic_batch(&graph, count, 32, 64)));
     let gradients = |before: usize| {

@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use crate::geometry::{Detection, Label, Original, Rect};
 use crate::metrics::coco::{self, Prediction, Truth};
+use crate::metrics::results::{COCO_FIGURES, Metrics};
 use crate::metrics::{Tally, true_positives};
 use crate::support::shared;
-use crate::types::results::{COCO_FIGURES, Metrics};
 
 #[derive(Default)]
 struct Image {

@@ -7,9 +7,9 @@ use burn::tensor::{Device, Tensor, TensorData};
 use super::reference::{Reference, assert_losses, assert_near, largest_error, norm};
 use crate::loss::{Criterion, Sums};
 use crate::model::{self, CpuBackend, Summary};
+use crate::net::batch::Logits;
 use crate::support;
 use crate::train::cpu;
-use crate::types::batch::Logits;
 
 fn criterion(reference: &Reference) -> Criterion {
     Criterion::new(&reference.settings().loss, &reference.graph, &reference.weights)

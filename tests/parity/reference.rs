@@ -9,11 +9,11 @@ use serde_json::Value;
 use crate::checkpoint;
 use crate::loss::{self, Gains};
 use crate::model::{self, Decoder};
+use crate::net::batch::{Batch, Images, Logits, Target};
+use crate::net::engine::{Engine, EngineSettings, Forward, Losses, Optimizer, State, Update};
+use crate::net::graph::Graph;
+use crate::net::weights::{HostTensor, Weights};
 use crate::support::{fixture, largest, shared};
-use crate::types::batch::{Batch, Images, Logits, Target};
-use crate::types::engine::{Engine, EngineSettings, Forward, Losses, Optimizer, State, Update};
-use crate::types::graph::Graph;
-use crate::types::weights::{HostTensor, Weights};
 
 /// The largest errors allowed: absolute for the first two, relative for the rest.
 #[derive(Clone, Copy, Deserialize)]

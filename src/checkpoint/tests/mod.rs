@@ -6,7 +6,7 @@ mod pt;
 mod torch;
 
 use super::*;
-use crate::types::weights::HostTensor;
+use crate::net::weights::HostTensor;
 
 /// The smallest network that builds: two convolutions' worth of every kind of entry.
 const SPEC: &str = "{nc: 2, depth_multiple: 1.0, width_multiple: 0.5, anchors: [[10, 13.5]], \
@@ -34,7 +34,7 @@ fn weights(start: f32) -> Weights {
 }
 
 fn finished() -> Checkpoint {
-    let spec = ModelSpec::from_yaml(&serde_yaml::from_str(SPEC).unwrap(), "the test's model").unwrap();
+    let spec = Spec::from_yaml(&serde_yaml::from_str(SPEC).unwrap(), "the test's model").unwrap();
     Checkpoint { spec, names: vec!["cat".into(), "犬".into()], weights: weights(1.0), training: None }
 }
 

@@ -5,7 +5,7 @@ use std::io::{Cursor, Write};
 
 use half::{bf16, f16};
 
-use crate::types::weights::{HostTensor, Weights};
+use crate::net::weights::{HostTensor, Weights};
 
 /// The opcodes that leave one object on the stack.
 pub type Object = Vec<u8>;

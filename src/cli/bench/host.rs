@@ -8,8 +8,8 @@ use crate::compute::{Trial, Verdict, synthetic_batch};
 use crate::data::{Cache, DataConfig, Dataset, ImageSource, Loader, LoaderSettings, ScanOptions, Task};
 use crate::error::Result;
 use crate::model::{self, CpuBackend};
-use crate::types::batch::Logits;
-use crate::types::graph::Graph;
+use crate::net::batch::Logits;
+use crate::net::graph::Graph;
 
 const DURATION: Duration = Duration::from_secs(3);
 

@@ -4,16 +4,16 @@ use super::report::{Check, LayerLine, Line, Report, StepLine, TunedLine};
 use super::{Args, Part};
 use crate::compute::{Card, Job, Trial, Wish, synthetic_batch};
 use crate::error::Result;
+use crate::families::Spec;
 use crate::gpu::Profiler;
+use crate::net::engine::Optimizer;
+use crate::net::graph::Graph;
 use crate::report::Bar;
-use crate::types::engine::Optimizer;
-use crate::types::graph::Graph;
-use crate::types::spec::ModelSpec;
 
 /// About how long the pace of training is timed.
 const PACE_SECONDS: f64 = 1.0;
 
-pub fn measure(args: &Args, card: &Card, spec: &ModelSpec, graph: &Graph, report: &mut Report) -> Result<()> {
+pub fn measure(args: &Args, card: &Card, spec: &Spec, graph: &Graph, report: &mut Report) -> Result<()> {
     let job = Job::Training(Optimizer::Sgd);
     let wish = Wish { model: spec.clone(), job, mixed: !args.no_amp, matrix: !args.no_matrix };
     let (mut kernels, _) = card.kernels(&wish, None)?;

@@ -6,8 +6,8 @@ use std::sync::{Mutex, PoisonError};
 
 use super::Args;
 use crate::error::Result;
+use crate::metrics::results::Metrics;
 use crate::train::{Outcome, Stop};
-use crate::types::results::Metrics;
 
 /// What has happened in a run. Epochs and batches are counted from 0.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -5,8 +5,8 @@ use super::{Outcome, SINGLE, Trial, UPDATE, Verdict, relative_error, root_mean_s
 use crate::error::Result;
 use crate::gpu::Kernels;
 use crate::model::{self, CpuBackend};
-use crate::types::batch::Batch;
-use crate::types::engine::{Engine, EngineSettings, Forward, Optimizer, State};
+use crate::net::batch::Batch;
+use crate::net::engine::{Engine, EngineSettings, Forward, Optimizer, State};
 
 /// Makes the engine under test.
 pub type Start<'a> = &'a dyn Fn(&State, &EngineSettings) -> Result<Box<dyn Engine>>;

@@ -10,11 +10,11 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use crate::error::{Error, Result};
-use crate::types::batch::{Batch, Images, Target};
-use crate::types::engine::{Engine, EngineSettings, Losses, Optimizer, State, Update};
-use crate::types::graph::{BN_MOMENTUM, Graph, Op};
-use crate::types::spec::{Anchors, ModelSpec};
-use crate::types::weights::Weights;
+use crate::families::{Anchors, Spec};
+use crate::net::batch::{Batch, Images, Target};
+use crate::net::engine::{Engine, EngineSettings, Losses, Optimizer, State, Update};
+use crate::net::graph::{BN_MOMENTUM, Graph, Op};
+use crate::net::weights::Weights;
 use crate::{loss, model};
 
 /// Relative errors that rounding alone stays well under.
@@ -55,7 +55,7 @@ impl<'a> Trial<'a> {
     pub fn new(graph: &'a Graph) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(0);
         // Fresh weights take only their anchors from a description, and those are replaced below.
-        let spec = ModelSpec {
+        let spec = Spec {
             nc: graph.classes,
             depth_multiple: 1.0,
             width_multiple: 1.0,

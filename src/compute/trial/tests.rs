@@ -5,7 +5,7 @@ use std::path::Path;
 use super::*;
 
 fn tiny() -> Graph {
-    let spec = ModelSpec { nc: 3, width_multiple: 0.5, ..model::load_spec(Path::new("tiny")).unwrap() };
+    let spec = Spec { nc: 3, width_multiple: 0.5, ..model::load_spec(Path::new("tiny")).unwrap() };
     model::graph(&spec, "tiny").unwrap()
 }
 

@@ -14,7 +14,7 @@ use splits::Written;
 use super::builtin::{self, DEMO, Public};
 use super::problems::excerpt;
 use crate::error::{Error, Result};
-use crate::types::text::{YAML_LIMIT, read_text};
+use crate::files::text::{YAML_LIMIT, read_text};
 
 pub const MAX_CLASSES: usize = 20_000;
 const KEYS: [&str; 11] =

@@ -7,7 +7,7 @@ use serde::de::{self, Deserialize, DeserializeSeed};
 use serde_yaml::Value;
 
 use crate::error::Result;
-use crate::types::text::{Shape, Yaml};
+use crate::files::text::{Shape, Yaml};
 
 #[derive(Debug, PartialEq)]
 pub enum Node {

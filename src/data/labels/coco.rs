@@ -11,8 +11,8 @@ use super::{Class, Gatherer, MAX_BOXES, Object, Rows, are_fractions, bounds, is_
 use crate::data::ImageId;
 use crate::data::problems::{Kind, excerpt};
 use crate::error::{Error, Result};
+use crate::files::text::read_text;
 use crate::geometry::Size;
-use crate::types::text::read_text;
 
 /// The largest annotation file, in bytes. COCO's own is 450 MiB.
 const FILE_LIMIT: u64 = 2 << 30;

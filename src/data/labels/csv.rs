@@ -9,8 +9,8 @@ use super::{Class, Gatherer, MAX_BOXES, Object, Rows, are_fractions, bounds, num
 use crate::data::config::portable;
 use crate::data::problems::{Kind, excerpt};
 use crate::error::{Error, Result};
+use crate::files::text::read_text;
 use crate::geometry::Size;
-use crate::types::text::read_text;
 
 /// The largest file, in bytes.
 const FILE_LIMIT: u64 = 1 << 30;

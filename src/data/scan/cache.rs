@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::data::labels::Rows;
 use crate::data::pixels::Probe;
-use crate::types::{atomic, folders};
+use crate::files::{atomic, folders};
 
 /// Raised whenever a [`Record`] or the way to read one changes.
 const VERSION: u32 = 2;

@@ -8,7 +8,7 @@ use crate::data::config::{Bases, Entry, has_extension, portable};
 use crate::data::problems::{Kind, Problems, excerpt};
 use crate::data::{Task, is_image};
 use crate::error::{Error, Result};
-use crate::types::text::read_text;
+use crate::files::text::read_text;
 
 /// The largest list of images, in bytes.
 const LIST_LIMIT: u64 = 1 << 30;

@@ -11,8 +11,8 @@ use crate::data::labels::{self, Note, Rows, coco, labelme, voc, yolo};
 use crate::data::pixels::{Fault, Probe, probe};
 use crate::data::problems::{Kind, Problems};
 use crate::data::{DataConfig, ImageId, Progress, Task, map_with_progress};
+use crate::files::text::{check_text, decode_text, read_bytes};
 use crate::geometry::Size;
-use crate::types::text::{check_text, decode_text, read_bytes};
 
 /// A usable image.
 pub struct Item {

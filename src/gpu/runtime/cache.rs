@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::Result;
-use crate::types::{atomic, folders};
+use crate::files::{atomic, folders};
 
 /// Two installed versions that take turns should not evict each other.
 const BUILDS_KEPT: usize = 4;

@@ -14,7 +14,7 @@ use crate::kernels::cpu::twin;
 use crate::kernels::norm::{self, Affine, COEFFICIENTS, Destinations, Totals};
 use crate::kernels::spatial::{Source, resample};
 use crate::kernels::view::{At, Grid};
-use crate::types::graph::BN_MOMENTUM;
+use crate::net::graph::BN_MOMENTUM;
 
 /// The activation with a residual and the running statistics, then the three gradients.
 pub fn normalisation(queue: &Queue, grid: Grid, channels: usize) -> Result<[Difference; 2]> {

@@ -9,7 +9,7 @@ use burn::tensor::TensorData;
 use super::conv::{self, Conv, Window};
 use super::silu::add_bias;
 use super::{over_pixels, vectorised};
-use crate::types::weights::HostTensor;
+use crate::net::weights::HostTensor;
 
 /// A convolution with its bias, laid out once for the kernel.
 pub struct Filters {

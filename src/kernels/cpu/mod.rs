@@ -15,7 +15,7 @@ pub mod twin;
 pub use conv::Window;
 pub use norm::{Exchange, Moments};
 
-use crate::types::graph::Op;
+use crate::net::graph::Op;
 
 /// Compiles a block's loops for each instruction set, and runs the widest that this processor has.
 macro_rules! vectorised {

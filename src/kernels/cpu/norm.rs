@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use super::silu::{silu, silu_slope};
 use super::{over_pixels, vectorised};
 use crate::error::{Error, Result};
-use crate::types::engine::Collective;
-use crate::types::graph::BN_EPSILON;
+use crate::net::engine::Collective;
+use crate::net::graph::BN_EPSILON;
 
 /// A thread takes this many runs of [`over_pixels`] at a time.
 const RUNS_PER_TASK: usize = 128;

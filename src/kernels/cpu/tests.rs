@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::inference::{Buffers, Filters, InferenceOps};
 use super::{Exchange, Window, training, twin};
-use crate::types::weights::HostTensor;
+use crate::net::weights::HostTensor;
 
 /// Kernel, stride, input height and width, input and output channels. The larger maps span several tiles.
 const SHAPES: [[usize; 6]; 9] = [

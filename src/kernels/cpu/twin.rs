@@ -6,7 +6,7 @@ use burn::tensor::module::conv2d;
 use burn::tensor::ops::ConvOptions;
 
 use super::Window;
-use crate::types::graph::BN_EPSILON;
+use crate::net::graph::BN_EPSILON;
 
 /// `weight` is `[out, in, ky, kx]`.
 pub fn conv(x: Tensor<4>, weight: Tensor<4>, bias: Option<Tensor<1>>, window: Window) -> Tensor<4> {

@@ -5,7 +5,7 @@ use image::RgbImage;
 use super::canvas::{Align, Canvas, Pen, blank, heat};
 use super::chart::FRAME;
 use super::font;
-use crate::types::results::Confusion;
+use crate::metrics::results::Confusion;
 
 /// The matrix's longest side, in pixels. With more classes than that, neighbours share a pixel.
 const MAX_EXTENT: i32 = 2400;

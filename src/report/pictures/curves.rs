@@ -7,8 +7,8 @@ use image::RgbImage;
 use super::canvas::{Align, BLUE, Canvas, Colour, INK, Pen, Rect, blank, class_colour};
 use super::chart::{Axis, Chart, Series};
 use super::{Album, Drawn, font};
+use crate::metrics::results::{CURVE_POINTS, Curves, Validation};
 use crate::report::{EpochRow, words};
-use crate::types::results::{CURVE_POINTS, Curves, Validation};
 
 const ORANGE: Colour = [240, 120, 0];
 const GREY: Colour = [176, 184, 196];

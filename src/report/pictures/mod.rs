@@ -21,7 +21,7 @@ pub use curves::{Curve, curve, history, plot_evolution};
 pub use labels::labels;
 pub use photos::{BoxMark, draw_boxes, mistakes, training_batch, validation_batch};
 
-use crate::types::run_folder::Identity;
+use crate::files::run_folder::Identity;
 
 /// A picture, or why there is none.
 type Drawn = Result<RgbImage, String>;

@@ -5,9 +5,9 @@ use image::{DynamicImage, RgbImage};
 
 use super::canvas::{Align, Canvas, Colour, Pen, Rect, blank, class_colour};
 use super::font;
+use crate::metrics::results::{Mark, Picture};
+use crate::net::batch::Batch;
 use crate::report::words;
-use crate::types::batch::Batch;
-use crate::types::results::{Mark, Picture};
 
 const GRID_IMAGES: usize = 16;
 const GRID_SIDE: usize = 1920;
@@ -162,7 +162,7 @@ pub fn mistakes(picture: &Picture, names: &[String]) -> RgbImage {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::batch::{Images, Target};
+    use crate::net::batch::{Images, Target};
 
     fn mark(xyxy: [f32; 4], name: Option<&str>) -> BoxMark<'_> {
         BoxMark { xyxy, class: 1, name, confidence: None }

@@ -12,10 +12,10 @@ use crate::error::{Error, Result};
 use crate::kernels::cpu::{Exchange, Moments, Window, training};
 use crate::loss::Criterion;
 use crate::model::{Layers, check_weights, tensor_forward};
-use crate::types::batch::Batch;
-use crate::types::engine::{Engine, EngineSettings, Losses, State, Update};
-use crate::types::graph::{BN_MOMENTUM, Graph};
-use crate::types::weights::{HostTensor, Weights};
+use crate::net::batch::Batch;
+use crate::net::engine::{Engine, EngineSettings, Losses, State, Update};
+use crate::net::graph::{BN_MOMENTUM, Graph};
+use crate::net::weights::{HostTensor, Weights};
 use optimizer::Parameter;
 
 /// An engine that uses the threads of the rayon pool that it is called in.

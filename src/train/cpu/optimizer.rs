@@ -1,9 +1,9 @@
 //! One update on weights in host memory: summing over ranks, clipping, SGD or Adam, and the EMA.
 
 use crate::error::Result;
-use crate::types::engine::{EngineSettings, Optimizer, State, Update};
-use crate::types::graph::{Graph, Op};
-use crate::types::weights::{HostTensor, Weights};
+use crate::net::engine::{EngineSettings, Optimizer, State, Update};
+use crate::net::graph::{Graph, Op};
+use crate::net::weights::{HostTensor, Weights};
 
 const ADAM_BETA2: f64 = 0.999;
 const ADAM_EPSILON: f32 = 1e-8;

@@ -7,11 +7,11 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
+use crate::families::Spec;
 use crate::loss::{self, Gains};
 use crate::model;
-use crate::types::batch::{Images, Target};
-use crate::types::engine::{Collective, Optimizer};
-use crate::types::spec::ModelSpec;
+use crate::net::batch::{Images, Target};
+use crate::net::engine::{Collective, Optimizer};
 
 const SIDE: usize = 64;
 const UPDATE: Update =
@@ -25,7 +25,7 @@ struct Setup {
 
 impl Setup {
     fn new() -> Self {
-        let spec = ModelSpec { nc: 3, width_multiple: 0.25, ..model::load_spec(Path::new("tiny")).unwrap() };
+        let spec = Spec { nc: 3, width_multiple: 0.25, ..model::load_spec(Path::new("tiny")).unwrap() };
         let graph = model::graph(&spec, "tiny").unwrap();
         let loss = loss::settings(&Gains::default(), &graph, 640);
         let settings =

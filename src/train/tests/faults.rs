@@ -20,11 +20,11 @@ fn out_of_memory_halves_the_batch_and_keeps_the_updates() {
 
     let halved = spy.seen();
     assert_eq!(halved.updates, whole.updates);
-    let pixels = |batches: &[crate::types::batch::Batch]| -> Vec<u8> {
+    let pixels = |batches: &[crate::net::batch::Batch]| -> Vec<u8> {
         batches.iter().flat_map(|batch| batch.images.pixels.clone()).collect()
     };
     assert!(pixels(&halved.batches[1..]) == pixels(&whole.batches));
-    let labels = |batch: &crate::types::batch::Batch| batch.targets.len();
+    let labels = |batch: &crate::net::batch::Batch| batch.targets.len();
     assert_eq!(labels(&halved.batches[1]) + labels(&halved.batches[2]), labels(&whole.batches[0]));
     assert!(halved.batches[2].targets.iter().all(|target| target.image < 2));
     // Only BatchNorm's statistics and the means within the loss tell the halves from the whole.

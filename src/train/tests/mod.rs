@@ -18,7 +18,7 @@ use super::{Context, Outcome, Ranks, Resume, Settings, setup};
 use crate::checkpoint;
 use crate::data::write_shapes;
 use crate::error::Result;
-use crate::types::engine::State;
+use crate::net::engine::State;
 use spy::Spy;
 
 /// Batches per epoch.

@@ -2,7 +2,7 @@
 
 use super::spy::{Seen, Spy};
 use super::{BATCHES, Lab};
-use crate::types::engine::Optimizer;
+use crate::net::engine::Optimizer;
 
 /// A run with these settings, which must equal one that was stopped within its first epoch and resumed.
 fn resumable(lab: &Lab, name: &str, yaml: &str) -> Seen {

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::geometry::Size;
+use crate::net::batch::Batch;
+use crate::net::engine::{Engine, EngineSettings, Losses, State, Update};
+use crate::net::graph::{Graph, Op};
+use crate::net::weights::Weights;
 use crate::predict::Model;
 use crate::report::{EpochRow, Step};
 use crate::train::backend::Backend;
 use crate::train::{Host, Stop};
-use crate::types::batch::Batch;
-use crate::types::engine::{Engine, EngineSettings, Losses, State, Update};
-use crate::types::graph::{Graph, Op};
-use crate::types::weights::Weights;
 
 #[derive(Clone, Default)]
 pub struct Seen {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 /// A network in YOLOv5's schema. Checkpoints store it under these field names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ModelSpec {
+pub struct Spec {
     pub nc: usize,
     pub depth_multiple: f64,
     pub width_multiple: f64,
@@ -46,7 +46,7 @@ pub enum Inputs {
 const KEYS: [&str; 9] =
     ["nc", "depth_multiple", "width_multiple", "anchors", "backbone", "head", "channel_multiple", "ch", "activation"];
 
-impl ModelSpec {
+impl Spec {
     /// Reads a parsed model file, or the `yaml` dict of a `.pt` file. Messages begin with `origin`.
     pub fn from_yaml(yaml: &Value, origin: impl Display) -> Result<Self> {
         let spec = Self::read(yaml).map_err(|problem| Error::input(format!("{origin}: {problem}")))?;

@@ -1,0 +1,5 @@
+//! The model families.
+
+mod spec;
+
+pub use spec::{Anchors, Inputs, Row, Spec};
