@@ -3,9 +3,10 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// Each becomes the configuration option `has_NAME`.
-const NEEDS: [&str; 4] = ["shared", "adapter", "vulkan", "software_adapter"];
+const NEEDS: [&str; 6] = ["shared", "ffmpeg", "no_proxy", "adapter", "vulkan", "software_adapter"];
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -27,21 +28,30 @@ fn main() {
     }
 }
 
-/// Which of [`NEEDS`] are here. It goes by files, since loading a GPU's driver could crash the build.
-fn look_around() -> [bool; 4] {
+/// Which of [`NEEDS`] are here.
+fn look_around() -> [bool; 6] {
     let shared = watch(Path::new("../shared/reference"));
+    let ffmpeg = Command::new("ffmpeg").arg("-version").output().is_ok();
+    let no_proxy = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"].into_iter().all(|it| variable(it).is_none());
+    let [adapter, vulkan, software_adapter] = adapters();
+    [shared, ffmpeg, no_proxy, adapter, vulkan, software_adapter]
+}
+
+/// Whether there is any adapter, one for Vulkan and one in software. It goes by files, since loading a GPU's driver
+/// could crash the build.
+fn adapters() -> [bool; 3] {
     match env::var("CARGO_CFG_TARGET_OS").unwrap_or_default().as_str() {
-        "macos" => [shared, true, false, false],
+        "macos" => [true, false, false],
         // DX12 always has WARP. A GPU's driver brings the Vulkan loader.
         "windows" => {
             let loader = env::var_os("SystemRoot").map(|root| Path::new(&root).join("System32/vulkan-1.dll"));
-            [shared, true, loader.is_some_and(|file| file.exists()), true]
+            [true, loader.is_some_and(|file| file.exists()), true]
         }
         _ => {
             let drivers = vulkan_drivers();
             let lavapipe =
                 |file: &PathBuf| file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"lvp"));
-            [shared, !drivers.is_empty(), !drivers.is_empty(), drivers.iter().any(lavapipe)]
+            [!drivers.is_empty(), !drivers.is_empty(), drivers.iter().any(lavapipe)]
         }
     }
 }

@@ -24,10 +24,8 @@ fn serve(status: &'static str, length: u64, body: Vec<u8>) -> &'static str {
 }
 
 #[test]
+#[cfg_attr(not(has_no_proxy), ignore = "a proxy would stand between the test and its servers")]
 fn the_next_address_is_tried_after_an_error_or_a_web_page() {
-    if ["http_proxy", "all_proxy"].iter().any(|name| variable(name).or(variable(&name.to_uppercase())).is_some()) {
-        return crate::support::skip("a proxy would stand between the test and its servers");
-    }
     let zip = empty_zip();
     let folders = [
         serve("404 Gone", 0, Vec::new()),

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::engine::Losses;
+use crate::net::engine::Losses;
 
 /// Each curve has this many points. Point `i` lies at `i / 999`.
 pub const CURVE_POINTS: usize = 1000;

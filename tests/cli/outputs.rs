@@ -64,22 +64,20 @@ fn one_result_that_cannot_be_saved_costs_no_other() {
 }
 
 /// Makes a file with the installed ffmpeg, from 20 frames of a test picture at 10 a second.
-fn film(scratch: &Scratch, flags: &str, name: &str) -> Option<Vec<u8>> {
+fn film(scratch: &Scratch, flags: &str, name: &str) -> Vec<u8> {
     let mut ffmpeg = std::process::Command::new("ffmpeg");
     ffmpeg.args(format!("-v error -f lavfi -i testsrc=s=64x64:r=10:d=2 -g 2 {flags}").split_whitespace());
-    let Ok(status) = ffmpeg.arg(scratch.path(name)).status() else {
-        crate::support::skip("ffmpeg is not installed");
-        return None;
-    };
+    let status = ffmpeg.arg(scratch.path(name)).status().unwrap_or_else(|_| crate::support::lacking("ffmpeg"));
     assert!(status.success());
-    std::fs::read(scratch.path(name)).ok()
+    std::fs::read(scratch.path(name)).unwrap()
 }
 
 #[test]
+#[cfg_attr(not(has_ffmpeg), ignore = "needs ffmpeg")]
 fn half_a_video_gives_its_frames_and_says_that_it_is_cut_off() {
     let scratch = with_model();
     for (name, flags) in [("a.mp4", "-movflags faststart"), ("a.mkv", ""), ("a.avi", ""), ("a.gif", "")] {
-        let Some(whole) = film(&scratch, flags, name) else { return };
+        let whole = film(&scratch, flags, name);
         scratch.write(&format!("cut-{name}"), &whole[..whole.len() * 2 / 3]);
         for (source, is_cut) in [(name.to_owned(), false), (format!("cut-{name}"), true)] {
             let found = json(&detect(&scratch, &format!("--source {source} --nosave --json")).succeeded());
@@ -90,12 +88,11 @@ fn half_a_video_gives_its_frames_and_says_that_it_is_cut_off() {
 }
 
 #[test]
+#[cfg_attr(not(has_ffmpeg), ignore = "needs ffmpeg")]
 fn each_frame_of_an_uneven_video_comes_once_and_under_a_name_of_its_own() {
     let scratch = with_model();
     copy_image(&scratch, "in/a_1.png");
-    if film(&scratch, "-vf select='lt(n,5)+eq(n,19)'", "in/a.mkv").is_none() {
-        return;
-    }
+    film(&scratch, "-vf select='lt(n,5)+eq(n,19)'", "in/a.mkv");
     let found = json(&detect(&scratch, "--source in --save-txt --json").succeeded());
     assert_eq!((found["images"].as_array().unwrap().len(), found["skipped"].to_string()), (7, "[]".into()));
     assert_eq!(scratch.path("runs/detect/exp/labels").read_dir().unwrap().count(), 7);
