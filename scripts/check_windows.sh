@@ -9,9 +9,12 @@ export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}/windows"
 tools="${YOLOTRAIN_CI_TOOLS:-$HOME/.cache/yolotrain-tools}"
 # A standard library works only with the compiler of its own version.
 version="$(rustc --version | cut -d' ' -f2)"
-# Unoptimised, which builds fastest.
-profile=(--keep-going --release --config profile.release.opt-level=0
-    --config profile.release.package.naga.opt-level=0 --config profile.release.package.ureq.opt-level=0)
+# Unoptimised and without debugging aids, which builds fastest.
+profile=(--keep-going)
+for setting in debug=false strip=true debug-assertions=false overflow-checks=false incremental=false \
+    'package."*".codegen-units=1'; do
+    profile+=(--config "profile.dev.$setting")
+done
 unset RUSTFLAGS
 
 # need PROGRAM PACKAGE...: installs the Debian packages unless the program is there.
@@ -75,7 +78,7 @@ under_wine() {
     mingw_std "$target" "$sysroot"
     CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $sysroot" \
         cargo build --locked "${profile[@]}" --target "$target"
-    local built="$CARGO_TARGET_DIR/$target/release"
+    local built="$CARGO_TARGET_DIR/$target/debug"
     # Rust asks Windows 10 for random numbers through a library that Wine 8 does not have.
     x86_64-w64-mingw32-gcc -shared -x c -o "$built/bcryptprimitives.dll" - <<'EOF'
 char SystemFunction036(void *bytes, unsigned count);

@@ -112,6 +112,7 @@ fn parser() -> clap::Command {
 /// Runs the program with the arguments of this process.
 pub fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == compute::CHILD_FLAG) {
+        report::init_logging();
         compute::serve();
     }
     compute::allow_child();

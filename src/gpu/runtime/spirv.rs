@@ -19,6 +19,7 @@ pub fn translate(kernel: KernelDefinition, spirv: Spirv) -> Result<Vec<u8>, Stri
     let compiled = cubecl::wgpu::vulkan::VkSpirvCompiler::default().compile(kernel, &options);
     let module = compiled.map_err(|cause| cause.to_string())?.module.ok_or("the compiler gave no module")?;
     let mut module = std::sync::Arc::unwrap_or_clone(module);
+    retype_shared_variables(&mut module);
     separate_built_ins(&mut module).ok_or("its built-ins are not where they were expected")?;
     share_workgroup_accesses(&mut module);
     if spirv.rounds_to_nearest {
@@ -50,12 +51,30 @@ fn require(module: &mut Module, capability: Capability) {
     }
 }
 
+fn is_shared(pointer_type: &&Instruction) -> bool {
+    pointer_type.class.opcode == Op::TypePointer && pointer_type.operands[0] == StorageClass::Workgroup.into()
+}
+
 fn code(module: &mut Module) -> impl Iterator<Item = &mut Vec<Instruction>> {
     module.functions.iter_mut().flat_map(|function| &mut function.blocks).map(|block| &mut block.instructions)
 }
 
-/// CubeCL gathers the built-ins in one block, as a vertex shader's outputs are. Vulkan forbids that for `SubgroupId`,
-/// and Mesa 22's lavapipe crashes on it for any. This gives each a variable of its own.
+/// Unless it may lay shared memory out explicitly, CubeCL declares each shared array as a pointer to one, and then uses
+/// it as the array. Mesa's drivers crash on that.
+fn retype_shared_variables(module: &mut Module) {
+    let globals = &mut module.types_global_values;
+    let mut pointees: HashMap<_, _> =
+        globals.iter().filter(is_shared).map(|it| (it.result_id, it.operands[1].id_ref_any())).collect();
+    let pointers: HashSet<_> = pointees.keys().copied().collect();
+    pointees.retain(|_, pointee| pointers.contains(pointee));
+    globals.retain(|it| !pointees.contains_key(&it.result_id));
+    for global in globals {
+        global.result_type = pointees.get(&global.result_type).copied().unwrap_or(global.result_type);
+    }
+}
+
+/// CubeCL gathers the built-ins in one block, as a vertex shader's outputs are. Vulkan forbids that for `SubgroupId`.
+/// This gives each a variable of its own.
 fn separate_built_ins(module: &mut Module) -> Option<()> {
     let globals = module.types_global_values.clone();
     let global = |id: Word| globals.iter().find(|it| it.result_id == Some(id));
@@ -118,8 +137,6 @@ fn separate_built_ins(module: &mut Module) -> Option<()> {
 /// Under the Vulkan memory model an access is private to its thread unless it says otherwise, and no barrier orders
 /// it. This marks each access to shared memory as a GLSL compiler does.
 fn share_workgroup_accesses(module: &mut Module) {
-    let is_shared =
-        |it: &&Instruction| it.class.opcode == Op::TypePointer && it.operands[0] == StorageClass::Workgroup.into();
     let types: HashSet<_> = module.types_global_values.iter().filter(is_shared).map(|it| it.result_id).collect();
     let pointers = module.all_inst_iter().filter(|it| types.contains(&it.result_type));
     let pointers: HashSet<Word> = pointers.filter_map(|it| it.result_id).collect();
