@@ -8,7 +8,7 @@ use super::download::{ensure_dataset, ensure_val_split, lacks_dataset};
 use super::ignored::{self, Ignored};
 use super::inference::{InferenceFlags, Loaded, fraction, positive};
 use super::output::OutputArgs;
-use crate::data::{self, Cache, DataConfig, Dataset, ImageSource, ScanOptions, Split, ValSet};
+use crate::data::{self, DataConfig, Dataset, ImageSource, Pipeline, ScanOptions, Split, ValSet};
 use crate::error::{Error, ErrorKind, Result};
 use crate::eval::{self, Findings, Job, Outputs, Settings, Shard};
 use crate::files::atomic;
@@ -214,7 +214,7 @@ impl Args {
     }
 
     fn set(&self, split: &Arc<Split>, imgsz: usize, model: &Model) -> ValSet {
-        let source = ImageSource::for_validation(split, imgsz, Cache::None, &|_, _, _| ());
+        let source = ImageSource::for_validation(split, imgsz, Pipeline::default());
         ValSet::new(source, self.batch_size.min(split.samples.len()), model.size_multiple())
     }
 

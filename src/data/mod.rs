@@ -6,18 +6,21 @@
 mod anchors;
 mod augment;
 mod builtin;
+mod cache;
 mod config;
 mod dataset;
 #[cfg(test)]
 mod fuzz;
 mod labels;
 mod loader;
+mod pipeline;
 mod pixels;
 mod plan;
 mod problems;
 mod scan;
 mod shapes;
 mod source;
+mod store;
 #[cfg(test)]
 mod tests;
 mod validation;
@@ -25,15 +28,17 @@ mod validation;
 pub use anchors::autoanchor;
 pub use augment::Augment;
 pub use builtin::{DEMO, Public, datasets_dir};
+pub use cache::{Cache, Claims};
 pub use config::{DataConfig, Task};
 pub use dataset::{Dataset, ImageId, Sample, ScanOptions, Split};
 pub use loader::{Loader, default_workers};
+pub use pipeline::Pipeline;
 pub use pixels::{is_image, letterbox_image, load_image, resize_bilinear};
 pub use plan::LoaderSettings;
 pub use problems::Problem;
 #[cfg(test)]
 pub use shapes::write_shapes;
-pub use source::{Cache, ImageSource};
+pub use source::ImageSource;
 pub use validation::{ValImage, ValSet};
 
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -18,11 +18,11 @@ pub struct LoaderSettings {
     pub seed: u64,
     /// Batches of similar shapes with little padding, in a fixed order and without mosaics.
     pub rect: bool,
-    /// Each batch gets a size from half to one and a half times the source's.
-    pub multi_scale: bool,
+    /// Each batch gets a size that differs from the source's by up to this share. At 0 all have the source's.
+    pub multi_scale: f64,
     /// Every four samples make one image of twice the size.
     pub quad: bool,
-    /// From this epoch on there are no mosaics.
+    /// From this epoch on no images are mixed: there is no mosaic, mixup or cutmix.
     pub mosaic_epochs: usize,
     /// Each class's AP50-95 so far, 0 where it is missing. With it, images are drawn by weight and `rect` is off.
     pub class_ap: Option<Vec<f64>>,
@@ -40,7 +40,7 @@ impl Default for LoaderSettings {
             augment: Augment::default(),
             seed: 0,
             rect: false,
-            multi_scale: false,
+            multi_scale: 0.0,
             quad: false,
             mosaic_epochs: usize::MAX,
             class_ap: None,
@@ -68,7 +68,8 @@ pub struct Draw {
     pub position: usize,
     /// The size at which it is composed and its boxes are judged.
     pub frame: Size,
-    pub may_mosaic: bool,
+    /// Mosaic, mixup and cutmix are allowed.
+    pub may_mix: bool,
 }
 
 /// This rank's part of a batch.
@@ -131,7 +132,7 @@ impl Planner {
         let LoaderSettings { batch_size, seed, quad, rank, ranks, .. } = self.settings;
         let (epoch, count, group) = (self.epoch, self.order.len(), if quad { 4 } else { 1 });
         let frame = self.rect.as_ref().map_or(Size::square(self.imgsz), |batches| batches[self.batch].size);
-        let may_mosaic = self.rect.is_none() && epoch < self.settings.mosaic_epochs;
+        let may_mix = self.rect.is_none() && epoch < self.settings.mosaic_epochs;
         let start = self.batch * batch_size;
         // No rank may be left without an image, so a very short batch borrows from what follows.
         let end = (start + batch_size).min(count).max(start + (ranks - 1) * group + 1);
@@ -141,7 +142,7 @@ impl Planner {
             let enlarged = quad && random(seed, Stream::Quad, epoch, first).random_bool(0.5);
             let positions = first..(first + if enlarged { 1 } else { group }).min(end);
             positions
-                .map(|position| Draw { sample: self.order[position % count], epoch, position, frame, may_mosaic })
+                .map(|position| Draw { sample: self.order[position % count], epoch, position, frame, may_mix })
                 .collect()
         };
         let plan = BatchPlan {
@@ -154,11 +155,11 @@ impl Planner {
 
     fn size(&self, frame: Size) -> Size {
         let LoaderSettings { stride, seed, quad, multi_scale, .. } = self.settings;
-        if !multi_scale {
+        if multi_scale == 0.0 {
             return if quad { Size::new(frame.width * 2, frame.height * 2) } else { frame };
         }
-        let drawn = random(seed, Stream::Scale, self.epoch, self.batch)
-            .random_range(self.imgsz / 2..self.imgsz * 3 / 2 + stride);
+        let [least, most] = [1.0 - multi_scale, 1.0 + multi_scale].map(|share| (self.imgsz as f64 * share) as usize);
+        let drawn = random(seed, Stream::Scale, self.epoch, self.batch).random_range(least..most + stride);
         let long = (drawn / stride).max(1) * stride;
         let side = |side: usize| (side * long).div_ceil(frame.width.max(frame.height)).next_multiple_of(stride);
         Size::new(side(frame.width), side(frame.height))

@@ -1,141 +1,139 @@
-//! Serves a split's images at their loaded size: from their files, or from a cache in memory or on disk.
+//! Serves a split's images at their loaded size: from their files, or from a cache.
 
-use std::fs::File;
-use std::io;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use indicatif::HumanBytes;
-
-use super::pixels::{Bitmap, Decoder, Filter};
-use super::{Progress, Split, map_with_progress};
+use super::pipeline::Rules;
+use super::pixels::{Bitmap, Decoder, Filter, write_rgb};
+use super::store::Store;
+use super::{Pipeline, Split};
 use crate::error::{Error, Result};
-use crate::files::folders::cache_dir;
 use crate::geometry::Size;
 
-/// A cache may take this share of the free memory or disk.
-const ROOM: f64 = 0.7;
 /// A disk that goes away takes every image with it, and need not fill the log.
 const MAX_NAMED: usize = 50;
 
-/// Where decoded images are kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Cache {
-    /// Decode each image when it is needed
-    #[default]
-    None,
-    /// In memory
-    Ram,
-    /// In one temporary file in the cache folder
-    Disk,
+/// Red, green and blue.
+pub type Colour = [u8; 3];
+
+/// A loaded image, in a cache or in a thread's buffer.
+#[derive(Clone, Copy)]
+pub struct Picture<'a> {
+    pub size: Size,
+    pub pixels: &'a [Colour],
 }
 
-/// RGB bytes by sample. An image that could not be stored is tried again from its own file.
-enum Store {
-    Nothing,
-    Ram(Vec<Option<Vec<u8>>>),
-    /// The file has no name, so it goes with the process, however that ends.
-    Disk(File, Vec<Option<u64>>),
+impl<'a> Picture<'a> {
+    pub fn new(size: Size, rgb: &'a [u8]) -> Self {
+        Self { size, pixels: &rgb.as_chunks().0[..size.area()] }
+    }
+
+    #[inline(always)]
+    pub fn row(&self, y: usize) -> &'a [Colour] {
+        &self.pixels[y * self.size.width..][..self.size.width]
+    }
+}
+
+/// The buffers that one thread reads images with.
+#[derive(Default)]
+pub struct Reader {
+    decoder: Decoder,
+    decoded: Bitmap,
+    resized: Bitmap,
 }
 
 pub struct ImageSource {
     pub split: Arc<Split>,
     /// The long side of a loaded image.
     pub imgsz: usize,
+    pub(super) rules: Rules,
     filter: Filter,
-    store: Store,
+    pub(super) store: Store,
     /// Which images failed when they were last read, and how many.
     failing: Vec<AtomicBool>,
     failures: AtomicIsize,
 }
 
 impl ImageSource {
-    /// A cache that does not fit is a warning, and the images are then read from their files.
-    pub fn for_training(split: &Arc<Split>, imgsz: usize, cache: Cache, progress: Progress) -> Arc<Self> {
-        Arc::new(Self::new(split, imgsz, Filter::Bilinear).cached(cache, room(cache), progress))
-    }
-
-    /// Like [`Self::for_training`], but shrinks by area.
-    pub fn for_validation(split: &Arc<Split>, imgsz: usize, cache: Cache, progress: Progress) -> Arc<Self> {
-        Arc::new(Self::new(split, imgsz, Filter::Area).cached(cache, room(cache), progress))
-    }
-
-    fn new(split: &Arc<Split>, imgsz: usize, filter: Filter) -> Self {
-        let failing = split.samples.iter().map(|_| AtomicBool::new(false)).collect();
-        Self { split: split.clone(), imgsz, filter, store: Store::Nothing, failing, failures: AtomicIsize::new(0) }
-    }
-
-    fn cached(mut self, cache: Cache, room: Option<u64>, progress: Progress) -> Self {
-        let count = self.split.samples.len();
-        let mut offsets = vec![0];
-        (0..count).for_each(|index| offsets.push(offsets[index] + self.size(index).area() as u64 * 3));
-        let (place, cure) = match cache {
-            Cache::None => return self,
-            Cache::Ram => ("in memory".to_owned(), "try --cache disk"),
-            Cache::Disk => (format!("in {}", cache_dir().display()), "set YOLOTRAIN_CACHE_DIR to a larger disk"),
-        };
-        let needed = HumanBytes(offsets[count]);
-        if let Some(room) = room.filter(|room| needed.0 as f64 > *room as f64 * ROOM) {
-            tracing::warn!(
-                "not caching {count} images: they need {needed} {place}, where {} is free; {cure}",
-                HumanBytes(room)
-            );
-            return self;
+    pub fn for_training(split: &Arc<Split>, imgsz: usize, pipeline: Pipeline) -> Self {
+        Self {
+            split: split.clone(),
+            imgsz,
+            rules: pipeline.rules(),
+            filter: Filter::Bilinear,
+            store: Store::Nothing,
+            failing: split.samples.iter().map(|_| AtomicBool::new(false)).collect(),
+            failures: AtomicIsize::new(0),
         }
-        let decode = |index| {
-            let mut bitmap = Bitmap::default();
-            self.load(index, usize::MAX, &mut Decoder::default(), &mut bitmap).then(|| bitmap.to_rgb())
-        };
-        self.store = if cache == Cache::Ram {
-            Store::Ram(map_with_progress("caching images", count, progress, decode))
-        } else {
-            let Ok(file) = tempfile::tempfile_in(cache_dir()) else {
-                tracing::warn!("not caching {count} images: cannot write {place}; {cure}");
-                return self;
-            };
-            let store = |index: usize| write_at(&file, &decode(index)?, offsets[index]).ok().map(|()| offsets[index]);
-            let stored = map_with_progress("caching images", count, progress, store);
-            Store::Disk(file, stored)
-        };
-        tracing::info!("Cached {count} images {place}: {needed}");
-        self
+    }
+
+    pub fn for_validation(split: &Arc<Split>, imgsz: usize, pipeline: Pipeline) -> Self {
+        let filter = if pipeline.rules().validates_by_area { Filter::Area } else { Filter::Bilinear };
+        Self { filter, ..Self::for_training(split, imgsz, pipeline) }
     }
 
     /// The size at which a sample is loaded.
     pub(super) fn size(&self, index: usize) -> Size {
-        self.split.samples[index].size.with_long_side(self.imgsz)
+        let size = self.split.samples[index].size;
+        if !self.rules.rounds_sides_up {
+            return size.with_long_side(self.imgsz);
+        }
+        let ratio = self.imgsz as f64 / size.width.max(size.height) as f64;
+        let scale = |side: usize| ((side as f64 * ratio).ceil() as usize).min(self.imgsz);
+        Size::new(scale(size.width), scale(size.height))
     }
 
-    /// Loads at least the first `rows` rows of a sample. One that cannot be read is named once, and gives `false`.
-    pub(super) fn load(&self, index: usize, rows: usize, decoder: &mut Decoder, out: &mut Bitmap) -> bool {
-        let (size, path) = (self.size(index), &self.split.samples[index].path);
-        let rows = rows.min(size.height);
-        let length = rows * size.width * 3;
-        let stored = match &self.store {
-            Store::Nothing => None,
-            Store::Ram(images) => images[index].as_ref().map(|rgb| &rgb[..length]),
-            Store::Disk(file, offsets) => {
-                decoder.file.resize(length, 0);
-                offsets[index]
-                    .and_then(|offset| read_at(file, &mut decoder.file, offset).ok())
-                    .map(|()| &decoder.file[..])
-            }
-        };
-        if let Some(rgb) = stored {
-            out.fill_from_rgb(rgb, size);
-            return true;
+    /// A sample, of which at least the first `rows` rows are right. One that cannot be read is named once.
+    pub(super) fn load<'a>(
+        &'a self,
+        index: usize,
+        rows: usize,
+        reader: &mut Reader,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<Picture<'a>> {
+        let (size, sample) = (self.size(index), &self.split.samples[index]);
+        if let Some(rgb) = self.store.in_memory(index) {
+            return Some(Picture::new(size, rgb));
         }
-        let outcome = decoder.load(path, size, self.filter, rows, out);
+        let awaited = self.store.awaits(index);
+        let rows = if awaited { size.height } else { rows.min(size.height) };
+        let (buffer, length) = (room_for(size, buffer), rows * size.width * 3);
+        if self.store.read_from_disk(index, &mut buffer[..length]) {
+            return Some(Picture::new(size, buffer));
+        }
+        let outcome = reader.decoder.load(&sample.path, size, self.filter, rows, &mut reader.decoded);
         let failed_before = self.failing[index].swap(outcome.is_err(), Relaxed);
         self.failures.fetch_add(isize::from(outcome.is_err()) - isize::from(failed_before), Relaxed);
-        match &outcome {
-            Ok(fingerprint) if *fingerprint == self.split.samples[index].fingerprint => {}
-            Ok(_) => self.name_once(path, "it was changed or cut off after the scan; it is used as it is now"),
-            Err(cause) => self.name_once(path, &format!("{cause}; it is skipped while it cannot be read")),
+        let note = |cause: &_| self.name_once(&sample.path, &format!("{cause}; it is skipped while it cannot be read"));
+        let fingerprint = outcome.inspect_err(note).ok()?;
+        write_rgb(reader.decoded.pixels(), &mut buffer[..length]);
+        if fingerprint != sample.fingerprint {
+            // It may still be being written, so it is not kept.
+            self.name_once(&sample.path, "it was changed or cut off after the scan; it is used as it is now");
+        } else if awaited {
+            self.store.keep(index, buffer);
         }
-        outcome.is_ok()
+        Some(Picture::new(size, buffer))
+    }
+
+    /// A whole sample, resized once more if `size` is not its loaded size.
+    pub(super) fn load_at<'a>(
+        &'a self,
+        index: usize,
+        size: Size,
+        reader: &mut Reader,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<Picture<'a>> {
+        if size == self.size(index) {
+            return self.load(index, usize::MAX, reader, buffer);
+        }
+        let loaded = self.load(index, usize::MAX, reader, buffer)?;
+        reader.decoded.fill_from_rgb(loaded.pixels.as_flattened(), loaded.size);
+        reader.decoder.resizer.resize(&reader.decoded, size, Filter::Bilinear, &mut reader.resized);
+        let buffer = room_for(size, buffer);
+        write_rgb(reader.resized.pixels(), buffer);
+        Some(Picture::new(size, buffer))
     }
 
     fn name_once(&self, path: &Path, what: &str) {
@@ -159,53 +157,11 @@ impl ImageSource {
     }
 }
 
-/// The bytes that are free for this cache, where the system tells.
-fn room(cache: Cache) -> Option<u64> {
-    match cache {
-        Cache::None => None,
-        Cache::Ram => {
-            let mut system = sysinfo::System::new().ok()?;
-            system.refresh_memory();
-            // A container's own figure for free memory counts the page cache as used.
-            let container =
-                system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-            Some(system.available_memory().min(container))
-        }
-        Cache::Disk => std::fs::create_dir_all(cache_dir()).and_then(|()| fs4::available_space(cache_dir())).ok(),
+/// The bytes of an image of `size`, with any content.
+fn room_for(size: Size, buffer: &mut Vec<u8>) -> &mut [u8] {
+    let length = size.area() * 3;
+    if buffer.len() < length {
+        *buffer = vec![0; length];
     }
-}
-
-fn read_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
-    #[cfg(unix)]
-    let read = std::os::unix::fs::FileExt::read_at(file, bytes, offset);
-    #[cfg(windows)]
-    let read = std::os::windows::fs::FileExt::seek_read(file, bytes, offset);
-    all_of(read?, bytes)
-}
-
-fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    #[cfg(unix)]
-    let written = std::os::unix::fs::FileExt::write_at(file, bytes, offset);
-    #[cfg(windows)]
-    let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
-    all_of(written?, bytes)
-}
-
-fn all_of(moved: usize, bytes: &[u8]) -> io::Result<()> {
-    if moved == bytes.len() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::data::tests::{QUIET, blocks};
-
-    #[test]
-    fn a_cache_is_made_only_if_it_fits() {
-        let (_folder, split) = blocks(1, "png");
-        let needed = 32 * 12 * 3;
-        let store = |room| ImageSource::new(&split, 32, Filter::Area).cached(Cache::Ram, Some(room), QUIET).store;
-        assert!(matches!(store(needed), Store::Nothing));
-        assert!(matches!(store(2 * needed), Store::Ram(_)));
-    }
+    &mut buffer[..length]
 }

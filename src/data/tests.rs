@@ -35,7 +35,7 @@ fn settings(augment: Augment) -> LoaderSettings {
 }
 
 fn loader(split: &Arc<Split>, settings: &LoaderSettings) -> Loader {
-    Loader::start(ImageSource::for_training(split, SIDE, Cache::None, QUIET), settings.clone(), 0, 0)
+    Loader::start(ImageSource::for_training(split, SIDE, settings.augment.pipeline).into(), settings.clone(), 0, 0)
 }
 
 fn take(mut loader: Loader, count: usize) -> Vec<Batch> {
@@ -85,7 +85,7 @@ fn boxes_stay_on_their_objects_under_every_geometric_change() {
     for (name, settings, tolerance) in [
         ("mosaic", mosaic.clone(), 1.5),
         ("rect", LoaderSettings { rect: true, ..mosaic.clone() }, 1.5),
-        ("multi-scale", LoaderSettings { multi_scale: true, ..mosaic.clone() }, 2.5),
+        ("multi-scale", LoaderSettings { multi_scale: 0.5, ..mosaic.clone() }, 2.5),
         ("quad", LoaderSettings { quad: true, ..settings(apart) }, 2.5),
         ("tilt", settings(tilt), 2.5),
     ] {
@@ -157,12 +157,17 @@ fn each_epoch_has_every_image_once_in_an_order_of_its_own() {
 fn workers_caches_and_the_starting_point_change_nothing() {
     let (_folder, split) = blocks(7, "jpg");
     let settings =
-        LoaderSettings { multi_scale: true, ..settings(Augment { mixup: 0.5, copy_paste: 0.5, ..Augment::default() }) };
+        LoaderSettings { multi_scale: 0.5, ..settings(Augment { mixup: 0.5, copy_paste: 0.5, ..Augment::default() }) };
     let unbroken = take(loader(&split, &settings), 6);
-    for (workers, cache, epoch, batch) in [(1, Cache::None, 0, 1), (5, Cache::Ram, 1, 1), (0, Cache::Disk, 0, 2)] {
-        let source = ImageSource::for_training(&split, SIDE, cache, QUIET);
-        let (resumed, skipped) =
-            (Loader::start(source, LoaderSettings { workers, ..settings.clone() }, epoch, batch), epoch * 2 + batch);
+    for (workers, cache, epoch, batch) in
+        [(1, Cache::Off, 0, 1), (3, Cache::Auto, 0, 0), (5, Cache::Ram, 1, 1), (0, Cache::Disk, 0, 2)]
+    {
+        let mut source = ImageSource::for_training(&split, SIDE, Pipeline::Yolov5);
+        cache.provide(&mut [&mut source], Claims::NONE, QUIET);
+        let (resumed, skipped) = (
+            Loader::start(source.into(), LoaderSettings { workers, ..settings.clone() }, epoch, batch),
+            epoch * 2 + batch,
+        );
         assert!(take(resumed, 6 - skipped) == unbroken[skipped..], "{workers} workers, {cache:?}");
     }
 }
@@ -189,7 +194,7 @@ fn rect_multi_scale_and_quad_set_the_shape_of_a_batch() {
     let rect = take(loader(&split, &LoaderSettings { rect: true, ..plain.clone() }), 6);
     assert_eq!(shapes(&rect[..3]), [[3, 32, 64], [3, 64, 64], [3, 64, 32]]);
     assert_eq!(classes(&rect), [0, 3, 6, 1, 4, 7, 2, 5, 8].repeat(2));
-    let scaled = take(loader(&split, &LoaderSettings { multi_scale: true, ..plain.clone() }), 15);
+    let scaled = take(loader(&split, &LoaderSettings { multi_scale: 0.5, ..plain.clone() }), 15);
     assert_eq!(BTreeSet::from_iter(shapes(&scaled)), [[3, 32, 32], [3, 64, 64], [3, 96, 96]].into());
     let quad = take(loader(&split, &LoaderSettings { quad: true, batch_size: 8, ..settings(Augment::NONE) }), 12);
     assert_eq!(shapes(&quad[..2]), [[2, 128, 128], [1, 128, 128]]);
@@ -257,7 +262,7 @@ fn validation_batches_of_coco128_have_the_reference_shapes() {
         Dataset::load(&DataConfig::open(&data).unwrap(), &[Task::Val], &ScanOptions::default(), QUIET).unwrap();
     let split = dataset.split(Task::Val);
     assert_eq!((split.samples.len(), split.boxes(), split.backgrounds()), (128, 929, 2));
-    let set = ValSet::new(ImageSource::for_validation(split, 640, Cache::None, QUIET), 32, 32);
+    let set = ValSet::new(ImageSource::for_validation(split, 640, Pipeline::Yolov5), 32, 32);
     let sizes: Vec<_> = set.batches.iter().map(|batch| batch.size).collect();
     assert_eq!(sizes, [(672, 448), (672, 512), (672, 672), (608, 672)].map(|(width, height)| Size::new(width, height)));
 }

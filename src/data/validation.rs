@@ -1,9 +1,8 @@
 //! Rectangular batches, and the images of a validation.
 
-use std::sync::Arc;
-
 use super::ImageSource;
-use super::pixels::{Bitmap, Decoder};
+use super::pixels::GREY;
+use super::source::Reader;
 use crate::geometry::{Input, Label, Letterbox, Size};
 use crate::net::batch::Target;
 
@@ -31,7 +30,7 @@ pub(super) fn rect_batches(source: &ImageSource, batch_size: usize, stride: usiz
 
 /// A split, ready to be validated by any number of threads.
 pub struct ValSet {
-    pub source: Arc<ImageSource>,
+    pub source: ImageSource,
     pub batches: Vec<ValBatch>,
 }
 
@@ -46,23 +45,26 @@ pub struct ValImage {
 }
 
 impl ValSet {
-    pub fn new(source: Arc<ImageSource>, batch_size: usize, stride: usize) -> Self {
+    pub fn new(source: ImageSource, batch_size: usize, stride: usize) -> Self {
         Self { batches: rect_batches(&source, batch_size, stride, 0.5), source }
     }
 
     /// A sample in an input of its batch's `size`. `None` if it cannot be read, which is logged once.
     pub fn load(&self, sample: usize, size: Size) -> Option<ValImage> {
-        let mut bitmap = Bitmap::default();
-        if !self.source.load(sample, usize::MAX, &mut Decoder::default(), &mut bitmap) {
-            return None;
+        let (known, rules) = (&self.source.split.samples[sample], self.source.rules);
+        let letterbox = Letterbox::for_validation(known.size, self.source.size(sample), size);
+        let letterbox = if rules.pads_labels_by_pixels { letterbox.by_whole_pixels() } else { letterbox };
+        let mut buffer = Vec::new();
+        let picture = self.source.load_at(sample, letterbox.resized, &mut Reader::default(), &mut buffer)?;
+        let ([left, top], mut pixels) = (letterbox.offset(), vec![GREY[0]; size.area() * 3]);
+        for (y, row) in pixels.chunks_exact_mut(size.width * 3).skip(top).take(picture.size.height).enumerate() {
+            row.as_chunks_mut().0[left..][..picture.size.width].copy_from_slice(picture.row(y));
         }
-        let known = &self.source.split.samples[sample];
-        let letterbox = Letterbox::for_validation(known.size, bitmap.size, size);
-        let labels = known
-            .labels
-            .iter()
-            .map(|label| Label { rect: letterbox.to_input(label.rect).inside(size), class: label.class });
-        Some(ValImage { sample, pixels: bitmap.letterboxed(&letterbox), letterbox, labels: labels.collect() })
+        let labels = known.labels.iter().map(|label| {
+            let rect = letterbox.to_input(label.rect);
+            Label { rect: if rules.insets_labels { rect.inside(size) } else { rect }, class: label.class }
+        });
+        Some(ValImage { sample, pixels, letterbox, labels: labels.collect() })
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::*;
-use crate::data::{Cache, DataConfig, Dataset, ImageSource, ScanOptions, Task, write_shapes};
+use crate::data::{DataConfig, Dataset, ImageSource, Pipeline, ScanOptions, Task, write_shapes};
 use crate::error::{Error, ErrorKind};
 use crate::loss::{self, Gains};
 use crate::model;
@@ -60,7 +60,7 @@ impl Bench {
         let folder = tempfile::tempdir().unwrap();
         let config = DataConfig::open(&write_shapes(folder.path(), 1, IMAGES, 64).unwrap()).unwrap();
         let dataset = Dataset::load(&config, &[Task::Val], &ScanOptions::default(), &|_, _, _| ()).unwrap();
-        let source = ImageSource::for_validation(dataset.split(Task::Val), 64, Cache::None, &|_, _, _| ());
+        let source = ImageSource::for_validation(dataset.split(Task::Val), 64, Pipeline::Yolov5);
         let mut spec = model::load_spec(Path::new("yolov5n")).unwrap();
         spec.nc = dataset.names.len();
         (spec.width_multiple, spec.depth_multiple) = (0.01, 0.01);

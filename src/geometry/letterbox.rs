@@ -15,6 +15,8 @@ pub struct Letterbox {
     extent: [f32; 2],
     /// Input pixels per original pixel. One gain serves both axes, which is kept for parity.
     gain: f32,
+    /// Boxes follow the pixels exactly, without those two quirks.
+    exact: bool,
 }
 
 impl Letterbox {
@@ -48,7 +50,13 @@ impl Letterbox {
             input,
             extent: [(width * ratio) as f32, (height * ratio) as f32],
             gain: (height * ratio / original.height as f64) as f32,
+            exact: false,
         }
+    }
+
+    /// The same, but boxes shift by the whole pixels that are padded, and each axis has its own gain.
+    pub fn by_whole_pixels(self) -> Self {
+        Self { extent: [self.resized.width as f32, self.resized.height as f32], exact: true, ..self }
     }
 
     /// The column and row of the input at which the image's pixels start.
@@ -58,6 +66,9 @@ impl Letterbox {
 
     /// Boxes shift by the unrounded padding, so up to half a pixel more than the image. That is kept for parity.
     fn padding(&self) -> [f32; 2] {
+        if self.exact {
+            return self.offset().map(|offset| offset as f32);
+        }
         [self.input.width - self.resized.width, self.input.height - self.resized.height].map(|spare| spare as f32 / 2.0)
     }
 
@@ -69,8 +80,10 @@ impl Letterbox {
     /// The box in the image on disk, clipped to it.
     pub fn to_original(self, rect: Rect<Input>) -> Rect<Original> {
         let [left, top] = self.padding();
-        rect.map(|x| (x - left) / self.gain, |y| (y - top) / self.gain)
-            .clipped(self.original.width as f32, self.original.height as f32)
+        let [width, height] = [self.original.width as f32, self.original.height as f32];
+        let [across, down] =
+            if self.exact { [self.extent[0] / width, self.extent[1] / height] } else { [self.gain; 2] };
+        rect.map(|x| (x - left) / across, |y| (y - top) / down).clipped(width, height)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::progress::{Cursor, Record};
 use super::run::Run;
 use super::settings::Settings;
-use crate::data::{self, Augment, Dataset, ImageSource, Loader, LoaderSettings, Task, ValSet};
+use crate::data::{self, Augment, Cache, Claims, Dataset, ImageSource, Loader, LoaderSettings, Pipeline, Task, ValSet};
 use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 use crate::report::Bar;
@@ -14,6 +14,7 @@ use crate::report::Bar;
 pub struct Feed {
     training: Arc<ImageSource>,
     pub validation: ValSet,
+    pipeline: Pipeline,
     /// Over all ranks.
     batch: usize,
     /// What the scan found wrong.
@@ -21,14 +22,16 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(dataset: &Dataset, settings: &Settings, graph: &Graph) -> Self {
+    pub fn new(dataset: &Dataset, settings: &Settings, graph: &Graph, pipeline: Pipeline, claims: Claims) -> Self {
         let (imgsz, cache, batch) = (settings.imgsz, settings.cache, settings.batch());
-        let bar = (cache != data::Cache::None).then(|| Bar::new("caching images"));
+        let mut training = ImageSource::for_training(dataset.split(Task::Train), imgsz, pipeline);
+        let mut validation = ImageSource::for_validation(dataset.split(Task::Val), imgsz, pipeline);
+        let bar = matches!(cache, Cache::Ram | Cache::Disk).then(|| Bar::new("caching images"));
         let progress = |_: &str, done, total| bar.iter().for_each(|bar| bar.set(done, total));
-        let training = ImageSource::for_training(dataset.split(Task::Train), imgsz, cache, &progress);
-        let validation = ImageSource::for_validation(dataset.split(Task::Val), imgsz, cache, &progress);
+        cache.provide(&mut [&mut training, &mut validation], claims, &progress);
         Self {
-            training,
+            training: training.into(),
+            pipeline,
             validation: ValSet::new(validation, 2 * batch, graph.size_multiple()),
             batch,
             warnings: dataset.warnings(),
@@ -79,6 +82,7 @@ impl Feed {
     pub fn loader(&self, run: &Run, cursor: &Cursor, record: &Record, redraws: usize) -> Loader {
         let (settings, hyp, ranks) = (&run.settings, &run.settings.hyp, run.context.ranks);
         let augment = Augment {
+            pipeline: self.pipeline,
             hsv_h: hyp.hsv_h,
             hsv_s: hyp.hsv_s,
             hsv_v: hyp.hsv_v,
@@ -92,6 +96,7 @@ impl Feed {
             mosaic: hyp.mosaic,
             mixup: hyp.mixup,
             copy_paste: hyp.copy_paste,
+            ..Augment::default()
         };
         let loading = LoaderSettings {
             batch_size: self.batch,
@@ -99,7 +104,7 @@ impl Feed {
             augment,
             seed: settings.seed ^ ((redraws as u64) << 48),
             rect: settings.rect,
-            multi_scale: settings.multi_scale,
+            multi_scale: if settings.multi_scale { 0.5 } else { 0.0 },
             quad: settings.quad,
             mosaic_epochs: match settings.close_mosaic {
                 0 => usize::MAX,

@@ -33,7 +33,7 @@ impl Room {
 }
 
 /// What `ulimit -v` leaves.
-fn address_space() -> u64 {
+pub fn address_space() -> u64 {
     #[cfg(target_os = "linux")]
     {
         let mut limit = libc::rlimit64 { rlim_cur: u64::MAX, rlim_max: u64::MAX };
@@ -71,6 +71,10 @@ impl Need {
         Self { per_image: (per_pixel.sum::<f64>() * pixels) as u64, fixed }
     }
 
+    pub fn bytes(&self, images: usize) -> u64 {
+        self.fixed + self.per_image * images as u64
+    }
+
     /// The most images that fit in `bytes`.
     fn images_in(&self, bytes: u64) -> usize {
         usize::try_from(bytes.saturating_sub(self.fixed) / self.per_image.max(1)).unwrap_or(usize::MAX)
@@ -83,7 +87,7 @@ impl Need {
 
     /// Refuses a batch of `images` that cannot fit, and warns of one that fits only if other programs make room.
     pub fn check(&self, images: usize, room: Room) -> Result<()> {
-        let bytes = HumanBytes(self.fixed + self.per_image * images as u64);
+        let bytes = HumanBytes(self.bytes(images));
         let cure = match self.images_in(room.now / 5 * 4) {
             0 => "lower --imgsz or use a smaller model, since even --batch-size 1 is too much".to_owned(),
             most => format!("lower --batch-size to {most} images a process, or lower --imgsz"),

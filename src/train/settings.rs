@@ -105,7 +105,7 @@ impl Default for Settings {
             close_mosaic: 0,
             fraction: 1.0,
             noautoanchor: false,
-            cache: Cache::None,
+            cache: Cache::Auto,
             workers: None,
             device: String::new(),
             api: None,
@@ -174,7 +174,7 @@ impl Settings {
             match (name.as_str(), &value) {
                 ("hyp", Value::String(file)) => value = to_value(&Hyp::load(Path::new(file))?)?,
                 ("device" | "name", Value::Number(number)) => value = number.to_string().into(),
-                ("cache", Value::Bool(on)) => value = if *on { "ram" } else { "none" }.into(),
+                ("cache", Value::Bool(on)) => value = if *on { "ram" } else { "off" }.into(),
                 _ => {}
             }
             let changed = settings.with(&Mapping::from_iter([(key, value)]));

@@ -7,14 +7,14 @@ use std::thread::ScopedJoinHandle;
 use super::Context;
 use super::backend::{self, Backend};
 use super::feed::Feed;
-use super::memory::{Need, Room};
+use super::memory::{Need, Room, address_space};
 use super::progress::{Cursor, Record, Snapshot};
 use super::provenance::Digests;
 use super::run::{Folder, Network, Ready, Run};
 use super::settings::Settings;
 use crate::checkpoint::{self, Checkpoint};
 use crate::compute::Compute;
-use crate::data::{DataConfig, Dataset, ScanOptions, Task};
+use crate::data::{Claims, DataConfig, Dataset, Pipeline, ScanOptions, Task};
 use crate::device::Request;
 use crate::error::{Error, Result};
 use crate::families::{Anchors, Spec};
@@ -197,11 +197,15 @@ impl Inputs {
             tracing::info!("Batch size {total} is the largest that suits this device and dataset");
             settings.batch_size = total as i64;
         }
+        let mut claims = Claims { ranks: ranks.local_count, training: 0, address_space: address_space() };
         if let Some((need, room)) = on_cpu {
-            need.check(settings.batch().min(images).div_ceil(ranks.count), room)?;
+            let images = settings.batch().min(images).div_ceil(ranks.count);
+            need.check(images, room)?;
+            claims.training = need.bytes(images);
         }
+        let pipeline = Pipeline::default();
         let is_first = feed.is_none();
-        let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph).into());
+        let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph, pipeline, claims).into());
         let run = Run { context, settings, network, feed, backend, folder: None };
         if is_first {
             report::introduce(&run.about()?);

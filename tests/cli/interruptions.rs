@@ -50,7 +50,8 @@ fn stuck(scratch: &Scratch, folder: &str) -> (Running, std::fs::File) {
     scratch.write("set/data.yaml", "train: images\nval: other/images\nnames: [a, b]\n");
     scratch.write("set/other/images/0.png", std::fs::read(scratch.path("set/images/0.png")).unwrap());
     scratch.write("set/other/labels/0.txt", scratch.read("set/labels/0.txt"));
-    let running = Running::until(scratch, scratch.command(&train(&["--noplots", "--epochs", "1000"])), RESULTS, 1);
+    let flags = train(&["--noplots", "--epochs", "1000", "--cache", "off"]);
+    let running = Running::until(scratch, scratch.command(&flags), RESULTS, 1);
     let (pipe, image) = (scratch.path("pipe"), scratch.path(folder).join("0.png"));
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     std::fs::rename(pipe, &image).unwrap();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::report::{Check, Rate};
 use crate::compute::{Trial, Verdict, synthetic_batch};
-use crate::data::{Cache, DataConfig, Dataset, ImageSource, Loader, LoaderSettings, ScanOptions, Task};
+use crate::data::{DataConfig, Dataset, ImageSource, Loader, LoaderSettings, Pipeline, ScanOptions, Task};
 use crate::error::Result;
 use crate::model::{self, CpuBackend};
 use crate::net::batch::Logits;
@@ -27,7 +27,7 @@ fn rate(warm_up: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
 /// Default augmentation, with every image read and decoded from disk.
 pub fn loader(data: &Path, graph: &Graph, batch_size: usize, side: usize) -> Result<Rate> {
     let dataset = Dataset::load(&DataConfig::open(data)?, &[Task::Train], &ScanOptions::default(), &|_, _, _| ())?;
-    let source = ImageSource::for_training(dataset.split(Task::Train), side, Cache::None, &|_, _, _| ());
+    let source = ImageSource::for_training(dataset.split(Task::Train), side, Pipeline::default()).into();
     let settings = LoaderSettings { batch_size, stride: graph.size_multiple(), ..LoaderSettings::default() };
     let (threads, mut loader) = (settings.workers, Loader::start(source, settings, 0, 0));
     let (mut batches, mut images) = (0, 0);

@@ -109,7 +109,7 @@ pub struct Args {
     /// Keep the anchors even if they fit the labels badly
     #[arg(long, help_heading = DATA)]
     noautoanchor: bool,
-    /// Keep decoded images [without WHERE: ram]
+    /// Keep decoded images [default: in memory as they are read, as far as it allows; without WHERE: ram]
     #[arg(long, value_name = "WHERE", num_args = 0..=1, default_missing_value = "ram", help_heading = DATA)]
     cache: Option<Cache>,
     /// Threads that load images; results do not depend on it [default: nearly all cores]

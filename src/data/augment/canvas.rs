@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
-use crate::data::pixels::{Bitmap, GREY, Pixel};
+use crate::data::pixels::{GREY, Pixel};
+use crate::data::source::{Colour, Picture};
 use crate::geometry::Size;
 
 /// The space of pixels of the canvas.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OnCanvas {}
 
-/// An image on the canvas. No two overlap.
-pub struct Tile<'a> {
-    bitmap: &'a Bitmap,
+/// A rectangle of the canvas that shows one image. No two overlap.
+struct Tile<'a> {
+    picture: Picture<'a>,
+    /// Where the image starts.
     left: isize,
     top: isize,
     /// The columns and rows of the canvas that it covers.
@@ -31,10 +33,51 @@ impl Tile<'_> {
     }
 
     #[inline(always)]
-    fn run(&self, y: isize, columns: Range<isize>) -> &[Pixel] {
-        &self.bitmap.row((y - self.top) as usize)
+    fn run(&self, y: isize, columns: Range<isize>) -> &[Colour] {
+        &self.picture.row((y - self.top) as usize)
             [(columns.start - self.left) as usize..(columns.end - self.left) as usize]
     }
+
+    /// The parts of it that `cover` leaves. Some may be empty.
+    fn beside(self, cover: &Tile) -> Vec<Self> {
+        let (columns, rows) = (shared(&self.columns, &cover.columns), shared(&self.rows, &cover.rows));
+        if columns.is_empty() || rows.is_empty() {
+            return vec![self];
+        }
+        let parts = [
+            (self.columns.clone(), self.rows.start..rows.start),
+            (self.columns.clone(), rows.end..self.rows.end),
+            (self.columns.start..columns.start, rows.clone()),
+            (columns.end..self.columns.end, rows),
+        ];
+        parts.map(|(columns, rows)| Self { columns, rows, ..self }).into()
+    }
+}
+
+#[inline(always)]
+fn shared(a: &Range<isize>, b: &Range<isize>) -> Range<isize> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// The first two of these colours, each with any fourth byte.
+#[inline(always)]
+pub fn pair(colours: &[Colour]) -> [Pixel; 2] {
+    let bytes = colours[..2].as_flattened();
+    let word = |start: usize| u32::from_le_bytes(std::array::from_fn(|index| bytes[start + index]));
+    [word(0).to_le_bytes(), (word(2) >> 8).to_le_bytes()]
+}
+
+/// The rows and columns of the pixels, in an image of `size`, whose centres lie inside an outline.
+pub fn runs_inside(outline: &[[f32; 2]], size: Size) -> Vec<(usize, Range<usize>)> {
+    // Where the edges cross the centre line of each row.
+    let mut crossings = Vec::new();
+    for (&[x1, y1], &[x2, y2]) in outline.iter().zip(outline.iter().cycle().skip(1)) {
+        let row = |y: f32| ((y - 0.5).ceil() as usize).min(size.height);
+        let column = |y: usize| (x1 + (x2 - x1) * (y as f32 + 0.5 - y1) / (y2 - y1)).round() as usize;
+        crossings.extend((row(y1.min(y2))..row(y1.max(y2))).map(|y| (y, column(y).min(size.width))));
+    }
+    crossings.sort_unstable();
+    crossings.as_chunks().0.iter().map(|&[(y, start), (_, end)]| (y, start..end)).collect()
 }
 
 pub struct Canvas<'a> {
@@ -49,28 +92,22 @@ impl<'a> Canvas<'a> {
         Self { size, tiles: Vec::new(), pasted: Vec::new() }
     }
 
-    pub fn place(&mut self, bitmap: &'a Bitmap, [left, top]: [isize; 2]) {
-        let cover =
-            |start: isize, length: usize, limit: usize| start.max(0)..(start + length as isize).min(limit as isize);
+    /// Lays an image over whatever is there.
+    pub fn place(&mut self, picture: Picture<'a>, [left, top]: [isize; 2]) {
+        let cover = |start: isize, length, limit| shared(&(start..start + length as isize), &(0..limit as isize));
         let (columns, rows) =
-            (cover(left, bitmap.size.width, self.size.width), cover(top, bitmap.size.height, self.size.height));
-        self.tiles.push(Tile { bitmap, left, top, columns, rows });
+            (cover(left, picture.size.width, self.size.width), cover(top, picture.size.height, self.size.height));
+        let new = Tile { picture, left, top, columns, rows };
+        self.tiles = self.tiles.drain(..).flat_map(|tile| tile.beside(&new)).collect();
+        self.tiles.push(new);
+        self.tiles.retain(|tile| !tile.columns.is_empty() && !tile.rows.is_empty());
     }
 
     /// Makes the inside of `outline` show what lies opposite, across the vertical centre line.
     pub fn paste_mirrored(&mut self, outline: &[[f32; 2]]) {
         self.pasted.resize(self.size.height, Vec::new());
-        // Where the edges cross the centre line of each row.
-        let mut crossings = Vec::new();
-        for (&[x1, y1], &[x2, y2]) in outline.iter().zip(outline.iter().cycle().skip(1)) {
-            let row = |y: f32| ((y - 0.5).ceil() as usize).min(self.size.height);
-            let column = |y: usize| (x1 + (x2 - x1) * (y as f32 + 0.5 - y1) / (y2 - y1)).round() as isize;
-            crossings
-                .extend((row(y1.min(y2))..row(y1.max(y2))).map(|y| (y, column(y).clamp(0, self.size.width as isize))));
-        }
-        crossings.sort_unstable();
-        for &[(y, start), (_, end)] in crossings.as_chunks().0 {
-            self.pasted[y].push(start..end);
+        for (y, run) in runs_inside(outline, self.size) {
+            self.pasted[y].push(run.start as isize..run.end as isize);
         }
     }
 
@@ -81,10 +118,10 @@ impl<'a> Canvas<'a> {
 
     /// Copies row `y`, from column `start` on. Both may lie outside the canvas.
     #[inline(always)]
-    pub fn row(&self, y: isize, start: isize, out: &mut [Pixel]) {
+    pub fn row(&self, y: isize, start: isize, out: &mut [Colour]) {
         self.unpasted_row(y, start, out);
         for run in self.pasted_in(y) {
-            let (from, to) = (run.start.max(start), run.end.min(start + out.len() as isize));
+            let Range { start: from, end: to } = shared(run, &(start..start + out.len() as isize));
             if from < to {
                 let part = &mut out[(from - start) as usize..(to - start) as usize];
                 self.unpasted_row(y, self.size.width as isize - to, part);
@@ -94,10 +131,10 @@ impl<'a> Canvas<'a> {
     }
 
     #[inline(always)]
-    fn unpasted_row(&self, y: isize, start: isize, out: &mut [Pixel]) {
-        out.fill(GREY);
+    fn unpasted_row(&self, y: isize, start: isize, out: &mut [Colour]) {
+        out.as_flattened_mut().fill(GREY[0]);
         for tile in &self.tiles {
-            let (from, to) = (tile.columns.start.max(start), tile.columns.end.min(start + out.len() as isize));
+            let Range { start: from, end: to } = shared(&tile.columns, &(start..start + out.len() as isize));
             if from < to && tile.rows.contains(&y) {
                 out[(from - start) as usize..(to - start) as usize].copy_from_slice(tile.run(y, from..to));
             }
@@ -112,7 +149,7 @@ impl<'a> Canvas<'a> {
             let (x, y) = (x as isize, y as isize);
             // Neighbours mostly lie in the same tile, so it is looked for once for all of them.
             if let Some(tile) = self.tiles.iter().find(|tile| tile.holds_square(x, y) && !self.pasted_near(y)) {
-                let (pixels, width) = (tile.bitmap.pixels(), tile.bitmap.size.width);
+                let (pixels, width) = (tile.picture.pixels, tile.picture.size.width);
                 for ((&[x, y], upper), lower) in corners[done..].iter().zip(&mut upper[done..]).zip(&mut lower[done..])
                 {
                     let (x, y) = (x as isize, y as isize);
@@ -120,15 +157,17 @@ impl<'a> Canvas<'a> {
                         break;
                     }
                     let square = &pixels[(y - tile.top) as usize * width + (x - tile.left) as usize..][..width + 2];
-                    upper.copy_from_slice(&square[..2]);
-                    lower.copy_from_slice(&square[width..][..2]);
+                    (*upper, *lower) = (pair(square), pair(&square[width..]));
                     done += 1;
                 }
                 continue;
             }
             if self.pasted_near(y) || self.tiles.iter().any(|tile| tile.touches_square(x, y)) {
-                self.row(y, x, &mut upper[done]);
-                self.row(y + 1, x, &mut lower[done]);
+                [upper[done], lower[done]] = [y, y + 1].map(|y| {
+                    let mut colours = [[0; 3]; 2];
+                    self.row(y, x, &mut colours);
+                    pair(&colours)
+                });
             } else {
                 (upper[done], lower[done]) = ([GREY; 2], [GREY; 2]);
             }

@@ -31,16 +31,26 @@ fn max(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }
 }
 
-/// The factors of hue, saturation and value.
 #[derive(Clone, Copy)]
-pub struct Gains([f32; 3]);
+pub struct Recolouring {
+    /// The factors of hue, saturation and value.
+    gains: [f32; 3],
+    /// Added to the hue: a whole number under 180.
+    shift: f32,
+}
 
-impl Gains {
+impl Recolouring {
     /// `None` if colours are to stay: even gains of 1 would round them.
     pub fn draw(augment: &Augment, rng: &mut impl RngExt) -> Option<Self> {
         let reaches = [augment.hsv_h, augment.hsv_s, augment.hsv_v];
-        let gains = reaches.map(|reach| (1.0 + spread(rng, reach)) as f32);
-        (reaches != [0.0; 3]).then_some(Self(gains))
+        let changes = reaches.map(|reach| spread(rng, reach));
+        let gains = changes.map(|change| (1.0 + change) as f32);
+        (reaches != [0.0; 3]).then_some(match augment.pipeline.rules().shifts_hue {
+            true => {
+                Self { gains: [1.0, gains[1], gains[2]], shift: (changes[0] * 180.0).floor().rem_euclid(180.0) as f32 }
+            }
+            false => Self { gains, shift: 0.0 },
+        })
     }
 
     #[inline(always)]
@@ -55,10 +65,10 @@ impl Gains {
             let hue = round(sixths * 30.0 / max(range, 1.0));
             let saturation = round(range * 255.0 / max(value, 1.0));
 
-            let hue = truncate((hue + if hue < 0.0 { 180.0 } else { 0.0 }) * self.0[0]);
+            let hue = truncate((hue + if hue < 0.0 { 180.0 } else { 0.0 }) * self.gains[0] + self.shift);
             let hue = hue - if hue >= 180.0 { 180.0 } else { 0.0 };
-            let value = truncate(min(value * self.0[2], 255.0));
-            let range = value * truncate(min(saturation * self.0[1], 255.0)) * (1.0 / 255.0);
+            let value = truncate(min(value * self.gains[2], 255.0));
+            let range = value * truncate(min(saturation * self.gains[1], 255.0)) * (1.0 / 255.0);
 
             // A channel is full within 30 of its own hue, and has fallen by the whole range at 60.
             let channel = |distance: f32| {
@@ -85,7 +95,7 @@ mod tests {
         let paler = [[255, 179, 179], [192, 255, 180], [183, 226, 255], [153, 153, 153], [255, 153, 153], [0, 0, 0], [255, 242, 157], [26, 25, 39]];
         for (gains, expected) in [([1.015, 1.6, 0.7], darker), ([0.9, 0.4, 1.35], paler)] {
             let mut pixels = colours.map(|[red, green, blue]| [red, green, blue, 0]);
-            Gains(gains).apply(&mut pixels);
+            Recolouring { gains, shift: 0.0 }.apply(&mut pixels);
             assert_eq!(pixels.map(|[red, green, blue, _]| [red, green, blue]), expected);
         }
     }

@@ -2,30 +2,39 @@
 //!
 //! Mosaic, copy-paste, warp, flips and multi-scale only decide where each output pixel comes from. The pixels are
 //! then made in one pass, a row at a time: sampled from the loaded images, mixed up, recoloured and written as RGB.
+//! Cutmix and paste-in paint over parts of the result.
 
 mod canvas;
 mod colour;
+mod copy_paste;
+mod cutmix;
+mod layout;
+mod paint;
+mod paste_in;
 mod render;
 mod scene;
+#[cfg(test)]
+mod tests;
 mod warp;
 
 use std::sync::Arc;
 
-use colour::Gains;
+use colour::Recolouring;
+use paint::Painter;
 use rand::RngExt;
 use rand_distr::Beta;
-use render::{Renderer, blend};
-use scene::Scene;
-use warp::Matrix;
+use scene::{Buffers, Stage};
 
-use super::pixels::{Bitmap, Decoder, GREY, with_simd, write_rgb};
+use super::pixels::GREY;
 use super::plan::Draw;
-use super::{ImageSource, Stream, random};
+use super::source::Reader;
+use super::{ImageSource, Pipeline, Stream, random};
 use crate::geometry::{Label, Normalised, Rect, Size};
 
-/// The hyperparameters of augmentation, under YOLOv5's names. The default is `hyp.scratch-low`.
+/// The hyperparameters of augmentation, under their usual names. The default is `hyp.scratch-low`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Augment {
+    pub pipeline: Pipeline,
     pub hsv_h: f64,
     pub hsv_s: f64,
     pub hsv_v: f64,
@@ -39,10 +48,14 @@ pub struct Augment {
     pub mosaic: f64,
     pub mixup: f64,
     pub copy_paste: f64,
+    pub cutmix: f64,
+    pub paste_in: f64,
+    pub bgr: f64,
 }
 
 impl Augment {
     pub(super) const NONE: Self = Self {
+        pipeline: Pipeline::Yolov5,
         hsv_h: 0.0,
         hsv_s: 0.0,
         hsv_v: 0.0,
@@ -56,6 +69,9 @@ impl Augment {
         mosaic: 0.0,
         mixup: 0.0,
         copy_paste: 0.0,
+        cutmix: 0.0,
+        paste_in: 0.0,
+        bgr: 0.0,
     };
 }
 
@@ -79,19 +95,23 @@ fn spread(rng: &mut impl RngExt, reach: f64) -> f64 {
     (rng.random::<f64>() * 2.0 - 1.0) * reach
 }
 
+fn happens(rng: &mut impl RngExt, chance: f64) -> bool {
+    rng.random::<f64>() < chance
+}
+
 /// One thread's augmentation, with the buffers that it reuses.
 pub struct Augmenter {
     source: Arc<ImageSource>,
     augment: Augment,
     seed: u64,
-    decoder: Decoder,
-    /// The images of two mosaics.
-    bitmaps: [[Bitmap; 4]; 2],
+    reader: Reader,
+    /// For the two scenes that mixup blends.
+    buffers: [Buffers; 2],
 }
 
 impl Augmenter {
     pub fn new(source: Arc<ImageSource>, augment: Augment, seed: u64) -> Self {
-        Self { source, augment, seed, decoder: Decoder::default(), bitmaps: Default::default() }
+        Self { source, augment, seed, reader: Reader::default(), buffers: Default::default() }
     }
 
     /// Fills `rgb`, an image of `size`, with one sample, or its quarters with several.
@@ -114,48 +134,39 @@ impl Augmenter {
 
     /// Draws one sample at `size`, into rows that start `pitch` pixels apart.
     fn sample(&mut self, draw: &Draw, size: Size, rgb: &mut [u8], pitch: usize) -> Vec<Label<Normalised>> {
-        let (source, augment) = (&*self.source, &self.augment);
-        let rng = &mut random(self.seed, Stream::Sample, draw.epoch, draw.position);
+        let (augment, rules, frame) = (&self.augment, self.augment.pipeline.rules(), draw.frame);
+        let mut rng = random(self.seed, Stream::Sample, draw.epoch, draw.position);
         let [mosaic, mixup, fliplr, flipud] =
-            [augment.mosaic, augment.mixup, augment.fliplr, augment.flipud].map(|chance| rng.random::<f64>() < chance);
-        let gains = Gains::draw(augment, rng);
-        let [own, other] = &mut self.bitmaps;
-        let mosaic = mosaic && draw.may_mosaic;
-        let first = match mosaic {
-            true => Scene::mosaic(source, draw.sample, augment, rng, &mut self.decoder, own),
-            false => Scene::single(source, draw.sample, draw.frame, augment, rng, &mut self.decoder, own),
-        };
-        let second = (mosaic && mixup).then(|| {
-            let sample = rng.random_range(0..source.split.samples.len());
-            Scene::mosaic(source, sample, augment, rng, &mut self.decoder, other)
-        });
-        let share: f64 = rng.sample(Beta::new(32.0, 32.0).expect("both shapes are positive"));
+            [augment.mosaic, augment.mixup, augment.fliplr, augment.flipud].map(|chance| happens(&mut rng, chance));
+        let recolouring = Recolouring::draw(augment, &mut rng);
+        let mut stage = Stage { source: &self.source, augment, rules, frame, reader: &mut self.reader, rng };
+        let mut painter = Painter { rgb, size, pitch, frame, flips: [fliplr, flipud] };
+        let [own, other] = &mut self.buffers;
 
-        let to_frame = Matrix::resizing(size, draw.frame, [fliplr, flipud]);
-        let mut renderers = [Some(&first), second.as_ref()]
-            .map(|scene| scene.map(|scene| Renderer::new(&scene.canvas, scene.warp.inverse * to_frame, size.width)));
-        let (mut row, mut other_row) = (vec![GREY; size.width], vec![GREY; size.width]);
-        with_simd(
-            #[inline(always)]
-            || {
-                for (y, out) in rgb.chunks_mut(pitch * 3).take(size.height).enumerate() {
-                    for (renderer, row) in renderers.iter_mut().flatten().zip([&mut row, &mut other_row]) {
-                        renderer.row(y, row);
-                    }
-                    if second.is_some() {
-                        blend(&mut row, &other_row, (share * 256.0) as u32);
-                    }
-                    if let Some(gains) = gains {
-                        gains.apply(&mut row);
-                    }
-                    write_rgb(&row, out);
-                }
-            },
-        );
+        let mosaic = mosaic && draw.may_mix;
+        let first = stage.scene(draw.sample, mosaic, own);
+        let mixup = mixup && draw.may_mix && (mosaic || rules.mixes_single_images);
+        let second = mixup.then(|| stage.partner(mosaic, other));
+        let share = stage.rng.sample(Beta::new(rules.mixup_shape, rules.mixup_shape).expect("the shapes are positive"));
+        painter.fill(&first, second.as_ref().map(|second| (second, share)), recolouring);
+        let mut labels = first.labels;
+        labels.extend(second.into_iter().flat_map(|second| second.labels));
 
-        let labels = first.labels.iter().chain(second.iter().flat_map(|scene| &scene.labels));
-        let finish = labels.map(|label| {
-            let [x1, y1, x2, y2] = label.rect.inside(draw.frame).normalised(draw.frame).corners();
+        let [cutmix, paste_in, bgr] =
+            [augment.cutmix, augment.paste_in, augment.bgr].map(|chance| happens(&mut stage.rng, chance));
+        if cutmix && draw.may_mix {
+            stage.cutmix(mosaic, recolouring, other, &mut painter, &mut labels);
+        }
+        if paste_in {
+            stage.paste_in(&mut other[0], &mut painter, &mut labels);
+        }
+        if bgr {
+            painter.swap_red_and_blue();
+        }
+
+        let finish = labels.iter().map(|label| {
+            let rect = if rules.insets_labels { label.rect.inside(frame) } else { label.rect };
+            let [x1, y1, x2, y2] = rect.normalised(frame).corners();
             let [x1, x2] = if fliplr { [1.0 - x2, 1.0 - x1] } else { [x1, x2] };
             let [y1, y2] = if flipud { [1.0 - y2, 1.0 - y1] } else { [y1, y2] };
             Label { rect: Rect::new(x1, y1, x2, y2), class: label.class }

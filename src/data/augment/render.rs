@@ -1,8 +1,9 @@
 //! Samples a canvas bilinearly, one output row at a time, in loops that the compiler vectorises.
 
-use super::canvas::Canvas;
+use super::canvas::{Canvas, pair};
 use super::warp::Matrix;
 use crate::data::pixels::{GREY, Pixel};
+use crate::data::source::Colour;
 
 /// `weight` 256ths of `b`, and the rest of `a`. Red and blue share one multiplication.
 #[inline(always)]
@@ -15,9 +16,9 @@ fn mix(a: Pixel, b: Pixel, weight: u32) -> Pixel {
 
 /// Moves `row` towards `other` by `weight` 256ths.
 #[inline(always)]
-pub fn blend(row: &mut [Pixel], other: &[Pixel], weight: u32) {
-    for (pixel, other) in row.iter_mut().zip(other) {
-        *pixel = mix(*pixel, *other, weight);
+pub fn blend(row: &mut [u8], other: &[u8], weight: u16) {
+    for (byte, other) in row.iter_mut().zip(other) {
+        *byte = ((u16::from(*byte) * (256 - weight) + u16::from(*other) * weight + 128) >> 8) as u8;
     }
 }
 
@@ -56,7 +57,7 @@ struct Aligned {
     /// The first of those columns, and the offset from it of each output column.
     start: isize,
     offsets: Vec<usize>,
-    rows: [Vec<Pixel>; 2],
+    rows: [Vec<Colour>; 2],
 }
 
 impl<'a> Renderer<'a> {
@@ -66,7 +67,7 @@ impl<'a> Renderer<'a> {
         let aligned = matrix.keeps_axes().then(|| {
             let start = columns.iter().copied().min().unwrap_or(0);
             let offsets: Vec<_> = columns.iter().map(|column| (column - start) as usize).collect();
-            let row = vec![GREY; offsets.iter().max().unwrap_or(&0) + 2];
+            let row = vec![[0; 3]; offsets.iter().max().unwrap_or(&0) + 2];
             Aligned { start: start as isize, offsets, rows: [row.clone(), row] }
         });
         let pairs = vec![[GREY; 2]; width];
@@ -87,9 +88,9 @@ impl<'a> Renderer<'a> {
             let (top, weight) = split(self.matrix.apply(0.0, y as f64)[1], size.height);
             self.canvas.row(top as isize, *start, upper);
             self.canvas.row(top as isize + 1, *start, lower);
-            blend(upper, lower, weight);
-            for (pair, &offset) in pairs.iter_mut().zip(&*offsets) {
-                pair.copy_from_slice(&upper[offset..offset + 2]);
+            blend(upper.as_flattened_mut(), lower.as_flattened(), weight as u16);
+            for (out, &offset) in pairs.iter_mut().zip(&*offsets) {
+                *out = pair(&upper[offset..]);
             }
         } else {
             for (((corner, across), down), x) in self.corners.iter_mut().zip(&mut *across).zip(&mut *down).zip(0i32..) {
@@ -110,23 +111,23 @@ mod tests {
     use rand::RngExt;
 
     use super::*;
-    use crate::data::pixels::Bitmap;
+    use crate::data::source::Picture;
     use crate::data::{Stream, random};
     use crate::geometry::Size;
 
     #[test]
     fn both_paths_equal_plain_bilinear_sampling_of_a_drawn_canvas() {
         let rng = &mut random(0, Stream::Sample, 0, 0);
-        let noise =
-            |size: Size| Bitmap::from_rgb(&(0..size.area() * 3).map(|_| rng.random::<u8>()).collect::<Vec<u8>>(), size);
-        let bitmaps = [Size::new(20, 14), Size::new(30, 9), Size::new(8, 30)].map(noise);
-        let (mut canvas, mut drawn) = (Canvas::new(Size::square(32)), [[GREY; 32]; 32]);
-        for (bitmap, [left, top]) in bitmaps.iter().zip([[-5, -2], [15, 3], [7, 12]]) {
-            canvas.place(bitmap, [left, top]);
-            for (index, pixel) in bitmap.pixels().iter().enumerate() {
-                let (x, y) = (left + (index % bitmap.size.width) as isize, top + (index / bitmap.size.width) as isize);
+        let noise = |size: Size| (size, (0..size.area() * 3).map(|_| rng.random::<u8>()).collect::<Vec<u8>>());
+        // The last lies over parts of all the others.
+        let images = [Size::new(20, 14), Size::new(30, 9), Size::new(8, 30), Size::new(9, 9)].map(noise);
+        let (mut canvas, mut drawn) = (Canvas::new(Size::square(32)), [[[GREY[0]; 3]; 32]; 32]);
+        for ((size, rgb), [left, top]) in images.iter().zip([[-5, -2], [15, 3], [7, 12], [9, 7]]) {
+            canvas.place(Picture::new(*size, rgb), [left, top]);
+            for (index, colour) in rgb.as_chunks().0.iter().enumerate() {
+                let (x, y) = (left + (index % size.width) as isize, top + (index / size.width) as isize);
                 if (0..32).contains(&x) && (0..32).contains(&y) {
-                    drawn[y as usize][x as usize] = *pixel;
+                    drawn[y as usize][x as usize] = *colour;
                 }
             }
         }
@@ -134,7 +135,9 @@ mod tests {
         for row in &mut drawn[6..20] {
             (18..28).for_each(|x| row[x] = row[31 - x]);
         }
-        let at = |x: f64, y: f64| if x.min(y) >= 0.0 && x.max(y) < 32.0 { drawn[y as usize][x as usize] } else { GREY };
+        let at = |x: f64, y: f64| {
+            if x.min(y) >= 0.0 && x.max(y) < 32.0 { drawn[y as usize][x as usize] } else { [GREY[0]; 3] }
+        };
 
         let aligned = Matrix([[-1.3, 0.0, 38.2], [0.0, 0.9, -2.4], [0.0, 0.0, 1.0]]);
         let tilted = Matrix([[1.1, 0.3, -9.0], [-0.2, 0.9, 2.0], [0.002, -0.001, 1.0]]);

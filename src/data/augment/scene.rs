@@ -1,18 +1,21 @@
 //! Lays out one warped picture, a mosaic or a single image, and loads only as much of each image as shows.
 
 use rand::RngExt;
-use rand::seq::SliceRandom;
+use rand::rngs::ChaCha8Rng;
 
-use super::Augment;
 use super::canvas::{Canvas, OnCanvas};
+use super::layout::{self, Member};
 use super::warp::Warp;
+use super::{Augment, copy_paste, happens};
 use crate::data::ImageSource;
-use crate::data::pixels::{Bitmap, Decoder, Filter};
+use crate::data::pipeline::Rules;
+use crate::data::source::Reader;
 use crate::geometry::{Input, Label, Letterbox, Rect, Size};
 
-/// A copy is not pasted if it would hide this share of any box.
-const MOST_HIDDEN: f32 = 0.3;
+/// Room for those of a scene's images that are not in a cache.
+pub type Buffers = [Vec<u8>; 9];
 
+/// An image that cannot be read leaves its part of a scene grey.
 pub struct Scene<'a> {
     pub canvas: Canvas<'a>,
     pub warp: Warp,
@@ -20,105 +23,95 @@ pub struct Scene<'a> {
 }
 
 /// A label on a mosaic's canvas.
-struct Object {
-    class: u32,
-    rect: Rect<OnCanvas>,
+pub struct Object {
+    pub class: u32,
+    pub rect: Rect<OnCanvas>,
     /// Empty for a plain box.
-    outline: Vec<[f32; 2]>,
+    pub outline: Vec<[f32; 2]>,
 }
 
-impl<'a> Scene<'a> {
-    /// One letterboxed image. If it cannot be read, the scene is a grey background.
-    pub fn single(
-        source: &ImageSource,
-        sample: usize,
-        frame: Size,
-        augment: &Augment,
-        rng: &mut impl RngExt,
-        decoder: &mut Decoder,
-        [loaded, resized, ..]: &'a mut [Bitmap; 4],
-    ) -> Self {
-        let mut scene =
-            Self { canvas: Canvas::new(frame), warp: Warp::draw(frame, frame, augment, rng), labels: Vec::new() };
-        if source.load(sample, usize::MAX, decoder, loaded) {
-            let sample = &source.split.samples[sample];
-            let letterbox = Letterbox::for_training(sample.size, loaded.size, frame);
-            if letterbox.resized != loaded.size {
-                decoder.resizer.resize(loaded, letterbox.resized, Filter::Bilinear, resized);
-                std::mem::swap(loaded, resized);
-            }
-            scene.canvas.place(loaded, letterbox.offset().map(|offset| offset as isize));
-            for &Label { rect, class } in &sample.labels {
-                scene.labels.extend(scene.warp.label(letterbox.to_input(rect), &[]).map(|rect| Label { rect, class }));
-            }
-        }
-        scene
+/// What the scenes of one training sample are made from.
+pub struct Stage<'a> {
+    pub source: &'a ImageSource,
+    pub augment: &'a Augment,
+    pub rules: Rules,
+    /// The size that scenes are warped to.
+    pub frame: Size,
+    pub reader: &'a mut Reader,
+    pub rng: ChaCha8Rng,
+}
+
+impl<'a: 'b, 'b> Stage<'a> {
+    pub fn scene(&mut self, sample: usize, mosaic: bool, buffers: &'b mut Buffers) -> Scene<'b> {
+        if mosaic { self.mosaic(sample, buffers) } else { self.single(sample, &mut buffers[0]) }
     }
 
-    /// The sample and three others around a random point. An image that cannot be read leaves its quarter grey.
-    pub fn mosaic(
-        source: &ImageSource,
-        sample: usize,
-        augment: &Augment,
-        rng: &mut impl RngExt,
-        decoder: &mut Decoder,
-        bitmaps: &'a mut [Bitmap; 4],
-    ) -> Self {
-        let side = source.imgsz;
-        let mut canvas = Canvas::new(Size::square(2 * side));
-        let warp = Warp::draw(canvas.size, Size::square(side), augment, rng);
-        let [x, y] = [(); 2].map(|()| rng.random_range(side / 2..side * 3 / 2) as isize);
-        let mut members = [sample; 4];
-        members[1..].fill_with(|| rng.random_range(0..source.split.samples.len()));
-        members.shuffle(rng);
+    /// The scene of a random sample, to be mixed with one that is a `mosaic` or not.
+    pub fn partner(&mut self, mosaic: bool, buffers: &'b mut Buffers) -> Scene<'b> {
+        let sample = self.random_sample();
+        let mosaic = if self.rules.mixes_single_images { happens(&mut self.rng, self.augment.mosaic) } else { mosaic };
+        self.scene(sample, mosaic, buffers)
+    }
 
-        let (window, limit, mut objects) = (warp.window::<OnCanvas>(), 2.0 * side as f32, Vec::new());
-        let may_paste =
-            augment.copy_paste > 0.0 && members.iter().any(|&member| !source.split.samples[member].polygons.is_empty());
-        for (quarter, (member, bitmap)) in members.into_iter().zip(bitmaps).enumerate() {
-            let size = source.size(member);
-            let left = if quarter % 2 == 0 { x - size.width as isize } else { x };
-            let top = if quarter < 2 { y - size.height as isize } else { y };
-            let covered = Rect::new(
-                left as f32,
-                top as f32,
-                (left + size.width as isize) as f32,
-                (top + size.height as isize) as f32,
-            );
-            // A pasted copy can bring into view what lies to either side of the window.
-            let shows = may_paste || window.intersection(covered) > 0.0;
-            let rows = (window.y2.min(limit) - covered.y1).ceil().max(1.0) as usize;
-            if !shows || !source.load(member, rows, decoder, bitmap) {
-                continue;
+    pub fn random_sample(&mut self) -> usize {
+        self.rng.random_range(0..self.source.split.samples.len())
+    }
+
+    fn single(&mut self, sample: usize, buffer: &'b mut Vec<u8>) -> Scene<'b> {
+        let (known, loaded) = (&self.source.split.samples[sample], self.source.size(sample));
+        let mut canvas = Canvas::new(if self.rules.letterboxes_single_images { self.frame } else { loaded });
+        let warp = Warp::draw(canvas.size, self.frame, self.augment, &mut self.rng);
+        let (letterbox, mut labels) = (Letterbox::for_training(known.size, loaded, canvas.size), Vec::new());
+        if let Some(picture) = self.source.load_at(sample, letterbox.resized, self.reader, buffer) {
+            canvas.place(picture, letterbox.offset().map(|offset| offset as isize));
+            for &Label { rect, class } in &known.labels {
+                labels.extend(warp.label(letterbox.to_input(rect), &[]).map(|rect| Label { rect, class }));
             }
-            canvas.place(bitmap, [left, top]);
-            let to_x = |x: f32| (covered.x1 + x * covered.width()).clamp(0.0, limit);
-            let to_y = |y: f32| (covered.y1 + y * covered.height()).clamp(0.0, limit);
-            let sample = &source.split.samples[member];
-            objects.extend(sample.labels.iter().enumerate().map(|(index, label)| {
-                let outline = sample.polygons.get(index).into_iter().flatten().map(|&[x, y]| [to_x(x), to_y(y)]);
-                Object { class: label.class, rect: label.rect.map(to_x, to_y), outline: outline.collect() }
-            }));
         }
-        copy_paste(&mut canvas, &mut objects, augment.copy_paste, rng);
+        Scene { canvas, warp, labels }
+    }
+
+    fn mosaic(&mut self, sample: usize, buffers: &'b mut Buffers) -> Scene<'b> {
+        let (source, rng) = (self.source, &mut self.rng);
+        let mut canvas = Canvas::new(Size::square(2 * source.imgsz));
+        let warp = Warp::draw(canvas.size, self.frame, self.augment, rng);
+        let members = match self.rules.mosaics_of_nine > 0.0 && happens(rng, self.rules.mosaics_of_nine) {
+            true => layout::nine(source, sample, rng),
+            false => layout::four(source, sample, self.rules.shuffles_quarters, rng),
+        };
+        let (window, limit, mut objects) = (warp.window::<OnCanvas>(), canvas.size.height as f32, Vec::new());
+        let outlined = |member: &Member| !source.split.samples[member.sample].polygons.is_empty();
+        let may_paste = self.augment.copy_paste > 0.0 && members.iter().any(outlined);
+        for (member, buffer) in members.iter().zip(buffers) {
+            // A pasted copy can bring into view what lies to either side of the window.
+            let shows = may_paste || window.intersection(member.rect()) > 0.0;
+            let rows = (window.y2.min(limit) - member.rect().y1).ceil().max(1.0) as usize;
+            // One that does not show is still read for the cache, which is then full after one epoch.
+            if (shows || source.store.awaits(member.sample))
+                && let Some(picture) = source.load(member.sample, rows, self.reader, buffer)
+                && shows
+            {
+                canvas.place(picture, member.corner);
+                objects.extend(objects_of(source, member));
+            }
+        }
+        match self.rules.pastes_least_hiding {
+            true => copy_paste::least_hiding(&mut canvas, &mut objects, self.augment.copy_paste),
+            false => copy_paste::at_random(&mut canvas, &mut objects, self.augment.copy_paste, rng),
+        }
         let label =
             |object: &Object| Some(Label { rect: warp.label(object.rect, &object.outline)?, class: object.class });
-        Self { labels: objects.iter().filter_map(label).collect(), canvas, warp }
+        Scene { labels: objects.iter().filter_map(label).collect(), canvas, warp }
     }
 }
 
-/// Tries this share of the outlined objects, and adds the mirror image of those that hide little.
-fn copy_paste(canvas: &mut Canvas, objects: &mut Vec<Object>, share: f64, rng: &mut impl RngExt) {
-    let mut outlined: Vec<_> = (0..objects.len()).filter(|&index| !objects[index].outline.is_empty()).collect();
-    outlined.shuffle(rng);
-    let width = canvas.size.width as f32;
-    for &index in outlined.iter().take((share * outlined.len() as f64).round_ties_even() as usize) {
-        let Object { class, rect, ref outline } = objects[index];
-        let rect = Rect::new(width - rect.x2, rect.y1, width - rect.x1, rect.y2);
-        if objects.iter().all(|other| rect.intersection(other.rect) / (other.rect.area() + 1e-7) < MOST_HIDDEN) {
-            let outline: Vec<_> = outline.iter().map(|&[x, y]| [width - x, y]).collect();
-            canvas.paste_mirrored(&outline);
-            objects.push(Object { class, rect, outline });
-        }
-    }
+/// The labels of one image of a mosaic, clipped to the canvas.
+pub fn objects_of<'a>(source: &'a ImageSource, member: &Member) -> impl Iterator<Item = Object> + use<'a> {
+    let (sample, covered, limit) = (&source.split.samples[member.sample], member.rect(), 2.0 * source.imgsz as f32);
+    let to_x = move |x: f32| (covered.x1 + x * covered.width()).clamp(0.0, limit);
+    let to_y = move |y: f32| (covered.y1 + y * covered.height()).clamp(0.0, limit);
+    sample.labels.iter().enumerate().map(move |(index, label)| {
+        let outline = sample.polygons.get(index).into_iter().flatten().map(|&[x, y]| [to_x(x), to_y(y)]);
+        Object { class: label.class, rect: label.rect.map(to_x, to_y), outline: outline.collect() }
+    })
 }

@@ -3,6 +3,7 @@
 use rand::RngExt;
 
 use super::{Augment, spread};
+use crate::data::pipeline::Rules;
 use crate::geometry::{Input, Rect, Size};
 
 /// The points to which an outline is resampled, so that those inside the image bound its visible part.
@@ -24,6 +25,16 @@ impl Matrix {
             if flip { (-step, to as f64 - step / 2.0 - 0.5) } else { (step, step / 2.0 - 0.5) }
         };
         let (x, y) = (axis(from.width, to.width, flips[0]), axis(from.height, to.height, flips[1]));
+        Self::affine([x.0, 0.0, x.1], [0.0, y.0, y.1])
+    }
+
+    /// From the pixels of one rectangle to those of another.
+    pub fn between(from: Rect<impl Copy>, to: Rect<impl Copy>) -> Self {
+        let axis = |from_start: f32, from_length: f32, to_start: f32, to_length: f32| {
+            let step = f64::from(to_length / from_length);
+            (step, f64::from(to_start) + (0.5 - f64::from(from_start)) * step - 0.5)
+        };
+        let (x, y) = (axis(from.x1, from.width(), to.x1, to.width()), axis(from.y1, from.height(), to.y1, to.height()));
         Self::affine([x.0, 0.0, x.1], [0.0, y.0, y.1])
     }
 
@@ -61,21 +72,24 @@ pub struct Warp {
     pub inverse: Matrix,
     scale: f64,
     frame: Size,
+    aspect_limit: f32,
 }
 
 impl Warp {
     pub fn draw(canvas: Size, frame: Size, augment: &Augment, rng: &mut impl RngExt) -> Self {
+        let Rules { extra_scale, aspect_limit, .. } = augment.pipeline.rules();
         let mut spread = |reach| spread(rng, reach);
         let centre = Matrix::affine([1.0, 0.0, canvas.width as f64 / -2.0], [0.0, 1.0, canvas.height as f64 / -2.0]);
         let tilt =
             Matrix([[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [spread(augment.perspective), spread(augment.perspective), 1.0]]);
-        let ((sin, cos), scale) = (spread(augment.degrees).to_radians().sin_cos(), 1.0 + spread(augment.scale));
+        let (sin, cos) = spread(augment.degrees).to_radians().sin_cos();
+        let scale = 1.0 + extra_scale / 2.0 + spread(augment.scale + extra_scale / 2.0);
         let turn = Matrix::affine([cos * scale, sin * scale, 0.0], [-sin * scale, cos * scale, 0.0]);
         let [shear_x, shear_y] = [(); 2].map(|()| spread(augment.shear).to_radians().tan());
         let shear = Matrix::affine([1.0, shear_x, 0.0], [shear_y, 1.0, 0.0]);
         let [x, y] = [frame.width, frame.height].map(|side| (0.5 + spread(augment.translate)) * side as f64);
         let forward = Matrix::affine([1.0, 0.0, x], [0.0, 1.0, y]) * shear * turn * tilt * centre;
-        Self { forward, inverse: forward.inverse(), scale, frame }
+        Self { forward, inverse: forward.inverse(), scale, frame, aspect_limit }
     }
 
     /// The part of the canvas that can show in the frame, at any output size.
@@ -100,7 +114,7 @@ impl Warp {
         };
         let (short, long) = (moved.width().min(moved.height()), moved.width().max(moved.height()));
         let whole = rect.area() * self.scale.powi(2) as f32;
-        (short > 2.0 && long < 100.0 * short && moved.area() > least_share * whole).then_some(moved)
+        (short > 2.0 && long < self.aspect_limit * short && moved.area() > least_share * whole).then_some(moved)
     }
 }
 
