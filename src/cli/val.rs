@@ -209,7 +209,7 @@ impl Args {
             single_cls: self.single_cls,
             augment: self.inference.augment,
             threads: self.inference.threads(),
-            loss: None,
+            ..usual
         }
     }
 

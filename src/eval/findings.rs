@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::geometry::{Detection, Label, Original, Rect};
+use crate::geometry::{Detection, Label, Original, Rect, Size};
 use crate::loss::Sums;
 use crate::metrics::results::Speed;
 
@@ -15,12 +15,19 @@ pub(super) struct Found {
     pub batch: usize,
     /// An index into the split's samples.
     pub sample: usize,
-    /// Most confident first.
+    /// Most confident first. By Ultralytics' rules they may reach beyond the image.
     pub detections: Vec<Detection<Original>>,
     pub labels: Vec<Label<Original>>,
     pub loss: Sums,
     /// The best score that a cap left out.
     pub cut: Option<f32>,
+}
+
+impl Found {
+    /// The detections, clipped to an image of `size`.
+    pub fn clipped(&self, size: Size) -> impl Iterator<Item = Detection<Original>> {
+        self.detections.iter().map(move |found| Detection { rect: found.rect.within(size), ..*found })
+    }
 }
 
 /// A [`Found`] on its way between ranks.

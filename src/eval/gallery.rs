@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use super::findings::{Findings, Found};
 use crate::data::{ValSet, resize_bilinear};
 use crate::geometry::{Normalised, Original, Rect, Size};
-use crate::metrics::pairs;
 use crate::metrics::results::{Gallery, Mark, Picture};
+use crate::metrics::{Rules, pairs};
 
 const BATCHES: usize = 3;
 const PER_BATCH: usize = 16;
@@ -17,16 +17,16 @@ const WORST: usize = 6;
 const LONG_SIDE: usize = 640;
 
 /// Misses and false alarms are judged at `confidence`.
-pub fn gather(set: &ValSet, findings: &Findings, confidence: f32) -> Gallery {
+pub fn gather(set: &ValSet, findings: &Findings, rules: Rules, confidence: f32) -> Gallery {
     let pictures = |chosen: Vec<Judged>| chosen.par_iter().filter_map(|image| image.picture(set)).collect();
     let batch = |images: &[Found]| {
-        pictures(images.iter().take(PER_BATCH).map(|image| Judged::new(image, BATCH_CONFIDENCE)).collect())
+        pictures(images.iter().take(PER_BATCH).map(|image| Judged::new(image, rules, BATCH_CONFIDENCE)).collect())
     };
     let worst = |faults: fn(&Judged) -> usize| {
-        let all = findings.images.iter().map(|image| (faults(&Judged::new(image, confidence)), image));
+        let all = findings.images.iter().map(|image| (faults(&Judged::new(image, rules, confidence)), image));
         let mut faulty: Vec<_> = all.filter(|&(faults, _)| faults > 0).collect();
         faulty.sort_by_key(|&(faults, _)| Reverse(faults));
-        pictures(faulty.iter().take(WORST).map(|(_, image)| Judged::new(image, confidence)).collect())
+        pictures(faulty.iter().take(WORST).map(|(_, image)| Judged::new(image, rules, confidence)).collect())
     };
     Gallery {
         batches: findings.batches().take(BATCHES).map(batch).collect(),
@@ -42,9 +42,9 @@ struct Judged<'a> {
 }
 
 impl<'a> Judged<'a> {
-    fn new(image: &'a Found, confidence: f32) -> Self {
+    fn new(image: &'a Found, rules: Rules, confidence: f32) -> Self {
         let confident = image.detections.partition_point(|detection| detection.score >= confidence);
-        Self { image, pairs: pairs(&image.detections[..confident], &image.labels) }
+        Self { image, pairs: pairs(rules, &image.detections[..confident], &image.labels) }
     }
 
     fn hits(&self) -> usize {

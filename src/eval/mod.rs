@@ -16,13 +16,14 @@ use crate::data::ValSet;
 use crate::error::Result;
 use crate::files::run_folder::RunFolder;
 use crate::loss::{Criterion, Sums};
-use crate::metrics::Tally;
 use crate::metrics::results::Validation;
+use crate::metrics::{Rules, Tally};
 use crate::net::engine::Losses;
 use crate::predict::Model;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub rules: Rules,
     pub conf_thres: f32,
     pub iou_thres: f32,
     pub max_det: usize,
@@ -37,10 +38,18 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
+        Self::by(Rules::default())
+    }
+}
+
+impl Settings {
+    /// Those that figures by these rules are usually measured with.
+    pub fn by(rules: Rules) -> Self {
         let threads = crate::predict::cores();
         Self {
+            rules,
             conf_thres: 0.001,
-            iou_thres: 0.6,
+            iou_thres: rules.validation_iou(),
             max_det: USUAL_MAX_DET,
             single_cls: false,
             augment: false,
@@ -86,7 +95,7 @@ pub struct Job<'a> {
 impl Job<'_> {
     /// The figures, curves and losses of a whole split's findings.
     pub fn summarize(&self, findings: &Findings) -> Validation {
-        let mut tally = Tally::new(self.names.len());
+        let mut tally = Tally::new(self.names.len(), self.settings.rules);
         findings.images.iter().for_each(|image| tally.add(&image.detections, &image.labels));
         Validation {
             names: self.names.to_vec(),
@@ -102,7 +111,7 @@ impl Job<'_> {
         let split = &self.set.source.split;
         let mut results = self.summarize(findings);
         if wanted.gallery {
-            results.gallery = gallery::gather(self.set, findings, results.best_confidence as f32);
+            results.gallery = gallery::gather(self.set, findings, results.rules, results.best_confidence as f32);
         }
         // A fault in the annotation file must not cost the rest of the report.
         results.coco = outputs::coco_figures(split, findings).unwrap_or_else(|error| {

@@ -9,6 +9,7 @@ use crate::data::{ImageId, Split};
 use crate::error::Result;
 use crate::files::atomic;
 use crate::files::run_folder::RunFolder;
+use crate::metrics::Rules;
 use crate::metrics::coco::{self, Prediction, Truth};
 use crate::metrics::results::{COCO_FIGURES, CocoFigures, Metrics, Validation};
 use crate::predict::LabelFolder;
@@ -19,6 +20,7 @@ use crate::predict::files::{distinct_stems, rounded};
 struct MetricsFile<'a> {
     #[serde(flatten)]
     metrics: Metrics,
+    definition: Rules,
     fitness: f64,
     best_confidence: f64,
     images: usize,
@@ -56,7 +58,8 @@ pub fn write_metrics(path: &Path, results: &Validation) -> Result<()> {
     });
     let file = MetricsFile {
         metrics: results.metrics,
-        fitness: results.metrics.fitness(),
+        definition: results.rules,
+        fitness: results.rules.fitness(&results.metrics),
         best_confidence: results.best_confidence,
         images: results.images,
         instances: results.instances,
@@ -72,7 +75,7 @@ pub fn write_metrics(path: &Path, results: &Validation) -> Result<()> {
 /// Every detection as the predictions file has it, rounding included. `image` is the sample's index.
 fn predictions<'a>(split: &'a Split, findings: &'a Findings) -> impl Iterator<Item = Prediction> + 'a {
     findings.images.iter().flat_map(move |image| {
-        image.detections.iter().map(move |found| Prediction {
+        image.clipped(split.samples[image.sample].size).map(move |found| Prediction {
             image: image.sample,
             category: split.category_id(found.class),
             bbox: [found.rect.x1, found.rect.y1, found.rect.width(), found.rect.height()].map(|side| rounded(side, 3)),
@@ -128,7 +131,8 @@ pub fn write_label_files(folder: &RunFolder, split: &Split, findings: &Findings,
     let paths = || split.samples.iter().map(|sample| sample.path.as_path());
     let (stems, labels) = (distinct_stems(paths()), LabelFolder::open(folder, paths(), with_confidence)?);
     for image in &findings.images {
-        labels.write(&stems[image.sample], &image.detections, split.samples[image.sample].size)?;
+        let size = split.samples[image.sample].size;
+        labels.write(&stems[image.sample], &image.clipped(size).collect::<Vec<_>>(), size)?;
     }
     labels.finish();
     Ok(())

@@ -14,6 +14,7 @@ use super::{Job, Shard};
 use crate::data::ValImage;
 use crate::error::{Error, ErrorKind, Result};
 use crate::geometry::{Detection, Kept, Label, NmsSettings, Size};
+use crate::metrics::Rules;
 use crate::net::batch::Images;
 use crate::predict::{self, Output};
 
@@ -124,7 +125,10 @@ impl Job<'_> {
             agnostic: settings.single_cls,
             classes: None,
         };
-        let restore = |rect| image.letterbox.to_original(rect);
+        let restore = |rect| match settings.rules {
+            Rules::Yolov5 => image.letterbox.to_original(rect),
+            Rules::Ultralytics => image.letterbox.to_original_unclipped(rect),
+        };
         let Kept { detections, cut } = self.model.detections(output, &nms);
         let detections = detections.iter().map(|found| {
             let class = if settings.single_cls { 0 } else { found.class };

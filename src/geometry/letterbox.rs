@@ -13,10 +13,10 @@ pub struct Letterbox {
     pub input: Size,
     /// The size that labels are scaled to, which is `resized` before rounding.
     extent: [f32; 2],
-    /// Input pixels per original pixel. One gain serves both axes, which is kept for parity.
-    gain: f32,
-    /// Boxes follow the pixels exactly, without those two quirks.
-    exact: bool,
+    /// Input pixels per original pixel, across and down. In YOLOv5 both are equal.
+    gain: [f32; 2],
+    /// How far boxes shift. In YOLOv5 that is up to half a pixel more than the image.
+    padding: [f32; 2],
 }
 
 impl Letterbox {
@@ -24,10 +24,8 @@ impl Letterbox {
     pub fn for_detection(original: Size, bounds: Size, stride: usize) -> Self {
         let full = Self::for_training(original, original, bounds);
         let trim = |side: usize, bound: usize| side + (bound - side) % stride;
-        Self {
-            input: Size::new(trim(full.resized.width, bounds.width), trim(full.resized.height, bounds.height)),
-            ..full
-        }
+        let input = Size::new(trim(full.resized.width, bounds.width), trim(full.resized.height, bounds.height));
+        Self { input, padding: half_spare(input, full.resized), ..full }
     }
 
     /// For validation, of an image held at the size `loaded`. It is never enlarged further.
@@ -44,19 +42,22 @@ impl Letterbox {
         let (width, height) = (loaded.width as f64, loaded.height as f64);
         let ratio = (input.width as f64 / width).min(input.height as f64 / height).min(max_ratio);
         let round = |side: f64| ((side * ratio).round_ties_even() as usize).max(1);
+        let resized = Size::new(round(width), round(height));
         Self {
             original,
-            resized: Size::new(round(width), round(height)),
+            resized,
             input,
             extent: [(width * ratio) as f32, (height * ratio) as f32],
-            gain: (height * ratio / original.height as f64) as f32,
-            exact: false,
+            gain: [(height * ratio / original.height as f64) as f32; 2],
+            padding: half_spare(input, resized),
         }
     }
 
-    /// The same, but boxes shift by the whole pixels that are padded, and each axis has its own gain.
+    /// With boxes that move just as the pixels do, as in Ultralytics: by whole pixels, and each axis by its own ratio.
     pub fn by_whole_pixels(self) -> Self {
-        Self { extent: [self.resized.width as f32, self.resized.height as f32], exact: true, ..self }
+        let extent = [self.resized.width, self.resized.height].map(|side| side as f32);
+        let gain = [extent[0] / self.original.width as f32, extent[1] / self.original.height as f32];
+        Self { extent, gain, padding: self.offset().map(|pixels| pixels as f32), ..self }
     }
 
     /// The column and row of the input at which the image's pixels start.
@@ -64,27 +65,25 @@ impl Letterbox {
         [(self.input.width - self.resized.width) / 2, (self.input.height - self.resized.height) / 2]
     }
 
-    /// Boxes shift by the unrounded padding, so up to half a pixel more than the image. That is kept for parity.
-    fn padding(&self) -> [f32; 2] {
-        if self.exact {
-            return self.offset().map(|offset| offset as f32);
-        }
-        [self.input.width - self.resized.width, self.input.height - self.resized.height].map(|spare| spare as f32 / 2.0)
-    }
-
     pub fn to_input(self, rect: Rect<Normalised>) -> Rect<Input> {
-        let [left, top] = self.padding();
+        let [left, top] = self.padding;
         rect.map(|x| x * self.extent[0] + left, |y| y * self.extent[1] + top)
     }
 
     /// The box in the image on disk, clipped to it.
     pub fn to_original(self, rect: Rect<Input>) -> Rect<Original> {
-        let [left, top] = self.padding();
-        let [width, height] = [self.original.width as f32, self.original.height as f32];
-        let [across, down] =
-            if self.exact { [self.extent[0] / width, self.extent[1] / height] } else { [self.gain; 2] };
-        rect.map(|x| (x - left) / across, |y| (y - top) / down).clipped(width, height)
+        self.to_original_unclipped(rect).within(self.original)
     }
+
+    /// Boxes that are moved like this overlap just as they do in the input.
+    pub fn to_original_unclipped(self, rect: Rect<Input>) -> Rect<Original> {
+        let ([left, top], [across, down]) = (self.padding, self.gain);
+        rect.map(|x| (x - left) / across, |y| (y - top) / down)
+    }
+}
+
+fn half_spare(input: Size, resized: Size) -> [f32; 2] {
+    [input.width - resized.width, input.height - resized.height].map(|spare| spare as f32 / 2.0)
 }
 
 #[cfg(test)]
@@ -104,5 +103,9 @@ mod tests {
         let letterbox = Letterbox::for_validation(size, size, Size::new(672, 448));
         assert_eq!(letterbox.offset(), [16, 10]);
         assert_eq!(letterbox.to_input(Rect::new(0.0, 0.0, 1.0, 1.0)), Rect::new(16.0, 10.5, 656.0, 437.5));
+        assert_eq!(
+            letterbox.by_whole_pixels().to_input(Rect::new(0.0, 0.0, 1.0, 1.0)),
+            Rect::new(16.0, 10.0, 656.0, 437.0)
+        );
     }
 }

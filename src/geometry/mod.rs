@@ -114,6 +114,11 @@ impl<S: Copy> Rect<S> {
         self.map(|x| x.clamp(0.0, width), |y| y.clamp(0.0, height))
     }
 
+    /// Limited to an image of `size`.
+    pub fn within(self, size: Size) -> Self {
+        self.clipped(size.width as f32, size.height as f32)
+    }
+
     /// Kept just inside an image of `size`, so that its centre falls in a cell of every grid.
     pub fn inside(self, size: Size) -> Self {
         self.clipped(size.width as f32 - 0.001, size.height as f32 - 0.001)

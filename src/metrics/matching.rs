@@ -1,6 +1,6 @@
 //! Which detection of an image belongs to which label. Detections come most confident first.
 
-use super::THRESHOLDS;
+use super::{Rules, THRESHOLDS};
 use crate::geometry::{Detection, Label, Original};
 use crate::metrics::results::Confusion;
 
@@ -28,33 +28,99 @@ fn claims(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec
     detections.iter().map(claim).collect()
 }
 
+/// For each detection, the labels that it overlaps by `least` or more, the closest first.
+fn choices(
+    detections: &[Detection<Original>],
+    labels: &[Label<Original>],
+    any_class: bool,
+    least: f32,
+) -> Vec<Vec<(usize, f32)>> {
+    let of = |detection: &Detection<Original>| {
+        let eligible = labels.iter().enumerate().filter(|(_, label)| any_class || label.class == detection.class);
+        let overlaps = eligible.map(|(index, label)| (index, label.rect.iou(detection.rect)));
+        let mut near: Vec<_> = overlaps.filter(|&(_, iou)| iou >= least).collect();
+        near.sort_by(|a, b| b.1.total_cmp(&a.1));
+        near
+    };
+    detections.iter().map(of).collect()
+}
+
+/// Each detection in turn takes the closest of its `choices` that is still free and overlaps it by `least`.
+fn take_free(choices: &[Vec<(usize, f32)>], labels: usize, least: f32) -> Vec<Option<usize>> {
+    let mut free = vec![true; labels];
+    let take = |choices: &Vec<(usize, f32)>| {
+        let &(label, _) = choices.iter().find(|&&(label, iou)| iou >= least && free[label])?;
+        free[label] = false;
+        Some(label)
+    };
+    choices.iter().map(take).collect()
+}
+
 /// For each detection, bit `i` is set if it is a true positive at IoU `0.5 + 0.05 i`.
-pub fn true_positives(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u16> {
-    claims(detections, labels).into_iter().map(|(_, won)| won).collect()
+pub fn true_positives(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u16> {
+    match rules {
+        Rules::Yolov5 => claims(detections, labels).into_iter().map(|(_, won)| won).collect(),
+        Rules::Ultralytics => {
+            let choices = choices(detections, labels, false, IOU_THRESHOLDS[0]);
+            let mut bits = vec![0; detections.len()];
+            for (bit, threshold) in IOU_THRESHOLDS.into_iter().enumerate() {
+                for (bits, label) in bits.iter_mut().zip(take_free(&choices, labels.len(), threshold)) {
+                    *bits |= u16::from(label.is_some()) << bit;
+                }
+            }
+            bits
+        }
+    }
 }
 
 /// For each detection, the index of the label that it finds at IoU 0.5.
-pub fn pairs(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<Option<usize>> {
-    claims(detections, labels).into_iter().map(|(label, won)| (won & 1 == 1).then_some(label)).collect()
+pub fn pairs(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<Option<usize>> {
+    let least = IOU_THRESHOLDS[0];
+    match rules {
+        Rules::Yolov5 => {
+            claims(detections, labels).into_iter().map(|(label, won)| (won & 1 == 1).then_some(label)).collect()
+        }
+        Rules::Ultralytics => take_free(&choices(detections, labels, false, least), labels.len(), least),
+    }
 }
 
-/// Each confident detection keeps its closest label of any class, then each label its closest detection.
-/// The rest count against the background.
-pub fn add_confusions(confusion: &mut Confusion, detections: &[Detection<Original>], labels: &[Label<Original>]) {
-    let detections = &detections[..detections.partition_point(|detection| detection.score > CONFUSION_CONFIDENCE)];
-    let mut partners: Vec<Option<(usize, f32)>> = vec![None; labels.len()];
-    for (index, detection) in detections.iter().enumerate() {
-        if let Some((label, iou)) = closest(detection, labels, true)
-            && iou > partners[label].map_or(CONFUSION_IOU, |(_, best)| best)
-        {
-            partners[label] = Some((index, iou));
+/// For each label, the detection of any class that stands for it in the confusion matrix.
+fn partners(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<Option<usize>> {
+    let mut partners = vec![None; labels.len()];
+    match rules {
+        // Each detection keeps its closest label, then each label its closest detection.
+        Rules::Yolov5 => {
+            let mut best = vec![CONFUSION_IOU; labels.len()];
+            for (index, detection) in detections.iter().enumerate() {
+                if let Some((label, iou)) = closest(detection, labels, true).filter(|&(label, iou)| iou > best[label]) {
+                    (partners[label], best[label]) = (Some(index), iou);
+                }
+            }
+        }
+        Rules::Ultralytics => {
+            let least = CONFUSION_IOU.next_up();
+            let taken = take_free(&choices(detections, labels, true, least), labels.len(), least);
+            for (index, label) in taken.into_iter().enumerate() {
+                label.into_iter().for_each(|label| partners[label] = Some(index));
+            }
         }
     }
+    partners
+}
+
+/// Pairs the confident detections with labels of any class. The rest count against the background.
+pub fn add_confusions(
+    rules: Rules,
+    confusion: &mut Confusion,
+    detections: &[Detection<Original>],
+    labels: &[Label<Original>],
+) {
+    let detections = &detections[..detections.partition_point(|detection| detection.score > CONFUSION_CONFIDENCE)];
     let background = confusion.classes;
     let mut count = |predicted: usize, actual: usize| *confusion.counts.entry((predicted, actual)).or_default() += 1;
     let mut spare = vec![true; detections.len()];
-    for (label, partner) in labels.iter().zip(partners) {
-        let predicted = partner.map_or(background, |(index, _)| {
+    for (label, partner) in labels.iter().zip(partners(rules, detections, labels)) {
+        let predicted = partner.map_or(background, |index| {
             spare[index] = false;
             detections[index].class as usize
         });
@@ -78,33 +144,38 @@ mod tests {
         Detection { rect: label(left, right, class).rect, score, class }
     }
 
-    fn confusions(detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u32> {
+    fn confusions(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u32> {
         let mut confusion = Confusion { classes: 2, ..Confusion::default() };
-        add_confusions(&mut confusion, detections, labels);
+        add_confusions(rules, &mut confusion, detections, labels);
         (0..9).map(|at| confusion.counts.get(&(at / 3, at % 3)).copied().unwrap_or(0)).collect()
     }
 
     #[test]
     fn a_tighter_but_less_confident_box_wins_only_the_stricter_thresholds() {
         let detections = [found(0.0, 62.0, 0, 0.9), found(0.0, 100.0, 0, 0.8)];
-        assert_eq!(true_positives(&detections, &[label(0.0, 100.0, 0)]), [0b111, 0b11_1111_1000]);
+        for rules in [Rules::Yolov5, Rules::Ultralytics] {
+            assert_eq!(true_positives(rules, &detections, &[label(0.0, 100.0, 0)]), [0b111, 0b11_1111_1000]);
+        }
     }
 
     #[test]
-    fn a_detection_gets_no_second_choice() {
+    fn a_detection_gets_a_second_choice_only_by_ultralytics_rules() {
         let labels = [label(0.0, 100.0, 0), label(10.0, 110.0, 0)];
-        assert_eq!(pairs(&[found(0.0, 100.0, 0, 0.9), found(1.0, 101.0, 0, 0.8)], &labels), [Some(0), None]);
+        let detections = [found(0.0, 100.0, 0, 0.9), found(1.0, 101.0, 0, 0.8)];
+        assert_eq!(pairs(Rules::Yolov5, &detections, &labels), [Some(0), None]);
+        assert_eq!(pairs(Rules::Ultralytics, &detections, &labels), [Some(0), Some(1)]);
     }
 
     #[test]
-    fn confusion_pairs_by_overlap_across_classes() {
+    fn confusion_pairs_by_overlap_or_by_confidence_across_classes() {
         let detections = [found(0.0, 70.0, 0, 0.9), found(0.0, 100.0, 1, 0.5), found(200.0, 300.0, 1, 0.2)];
         let labels = [label(0.0, 100.0, 0), label(200.0, 300.0, 1)];
-        assert_eq!(confusions(&detections, &labels), [0, 0, 1, 1, 0, 0, 0, 1, 0]);
+        assert_eq!(confusions(Rules::Yolov5, &detections, &labels), [0, 0, 1, 1, 0, 0, 0, 1, 0]);
+        assert_eq!(confusions(Rules::Ultralytics, &detections, &labels), [1, 0, 0, 0, 0, 1, 0, 1, 0]);
     }
 
     #[test]
     fn false_alarms_count_even_in_an_image_without_a_match() {
-        assert_eq!(confusions(&[found(0.0, 10.0, 1, 0.9)], &[]), [0, 0, 0, 0, 0, 1, 0, 0, 0]);
+        assert_eq!(confusions(Rules::Yolov5, &[found(0.0, 10.0, 1, 0.9)], &[]), [0, 0, 0, 0, 0, 1, 0, 0, 0]);
     }
 }

@@ -1,13 +1,15 @@
-//! From detections and labels to figures: matching, precision and recall, AP and the confusion matrix by YOLOv5's
-//! definitions, and COCO's twelve figures by its own.
+//! From detections and labels to figures: matching, precision and recall, AP and the confusion matrix by either of two
+//! [`Rules`], and COCO's twelve figures by its own.
 
 pub mod coco;
 mod matching;
 mod precision;
 pub mod results;
+mod rules;
 
 pub use matching::{pairs, true_positives};
 use precision::{ClassCurves, Scored};
+pub use rules::Rules;
 
 use crate::geometry::{Detection, Label, Original};
 use crate::metrics::results::{CURVE_POINTS, ClassResult, Confusion, Curves, Metrics, Validation};
@@ -17,6 +19,7 @@ const THRESHOLDS: usize = 10;
 
 /// Gathers images, then scores them. Their order only matters between detections of equal confidence.
 pub struct Tally {
+    rules: Rules,
     images: usize,
     classes: Vec<ClassTally>,
     confusion: Confusion,
@@ -30,15 +33,15 @@ struct ClassTally {
 }
 
 impl Tally {
-    pub fn new(classes: usize) -> Self {
+    pub fn new(classes: usize, rules: Rules) -> Self {
         let confusion = Confusion { classes, ..Confusion::default() };
-        Self { images: 0, classes: vec![ClassTally::default(); classes], confusion }
+        Self { rules, images: 0, classes: vec![ClassTally::default(); classes], confusion }
     }
 
     /// Adds one image. Its detections come most confident first.
     pub fn add(&mut self, detections: &[Detection<Original>], labels: &[Label<Original>]) {
         self.images += 1;
-        for (detection, correct) in detections.iter().zip(true_positives(detections, labels)) {
+        for (detection, correct) in detections.iter().zip(true_positives(self.rules, detections, labels)) {
             self.classes[detection.class as usize].detections.push(Scored { confidence: detection.score, correct });
         }
         let mut present: Vec<u32> = labels.iter().map(|label| label.class).collect();
@@ -48,7 +51,7 @@ impl Tally {
             class.images += 1;
             class.instances += group.len();
         }
-        matching::add_confusions(&mut self.confusion, detections, labels);
+        matching::add_confusions(self.rules, &mut self.confusion, detections, labels);
     }
 
     /// Fills in all that follows from boxes alone.
@@ -56,7 +59,7 @@ impl Tally {
         let labelled = self.classes.into_iter().enumerate().filter(|(_, tally)| tally.instances > 0);
         let (counts, curves): (Vec<_>, Vec<_>) = labelled
             .map(|(class, ClassTally { images, instances, detections })| {
-                ((class, images, instances), ClassCurves::new(detections, instances))
+                ((class, images, instances), ClassCurves::new(detections, instances, self.rules))
             })
             .unzip();
         let (mean_f1, best) = precision::best_f1(&curves);
@@ -70,6 +73,7 @@ impl Tally {
             classes.iter().fold(0.0, |sum, class| sum + figure(&class.metrics)) / classes.len().max(1) as f64
         };
         Validation {
+            rules: self.rules,
             images: self.images,
             instances: classes.iter().map(|class| class.instances).sum(),
             metrics: Metrics {
@@ -111,7 +115,7 @@ mod tests {
 
     #[test]
     fn only_classes_with_labels_are_averaged() {
-        let mut tally = Tally::new(3);
+        let mut tally = Tally::new(3, Rules::Yolov5);
         let found = |class| Detection { rect: RECT, score: 0.9, class };
         tally.add(&[found(0), found(1)], &[Label { rect: RECT, class: 1 }, Label { rect: RECT, class: 2 }]);
         let results = tally.score();
@@ -121,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_split_without_labels_scores_zero() {
-        let mut tally = Tally::new(1);
+        let mut tally = Tally::new(1, Rules::Yolov5);
         tally.add(&[Detection { rect: RECT, score: 0.9, class: 0 }], &[]);
         assert_eq!(tally.score().metrics, Metrics::default());
     }

@@ -1,5 +1,6 @@
 //! Precision, recall and average precision of one class, and the confidence at which all classes are read.
 
+use super::Rules;
 use crate::metrics::results::CURVE_POINTS;
 
 /// A detection, reduced to what its class's curves need.
@@ -22,7 +23,7 @@ pub struct ClassCurves {
 
 impl ClassCurves {
     /// `labels` is not zero. Tied confidences keep their order.
-    pub fn new(mut detections: Vec<Scored>, labels: usize) -> Self {
+    pub fn new(mut detections: Vec<Scored>, labels: usize, rules: Rules) -> Self {
         if detections.is_empty() {
             let zeros = || vec![0.0; CURVE_POINTS];
             let (precision, recall, f1, precision_by_recall) = (zeros(), zeros(), zeros(), zeros());
@@ -41,9 +42,9 @@ impl ClassCurves {
         let recall = over_confidence(&loosest.recall, 0.0);
         let f1 = precision.iter().zip(&recall).map(|(p, r)| 2.0 * p * r / (p + r + 1e-16)).collect();
 
-        let envelope = loosest.envelope();
+        let envelope = loosest.envelope(rules);
         let ap50 = envelope.area();
-        let stricter: f64 = (1..super::THRESHOLDS).map(|threshold| at(threshold).envelope().area()).sum();
+        let stricter: f64 = (1..super::THRESHOLDS).map(|threshold| at(threshold).envelope(rules).area()).sum();
         let ap50_95 = (ap50 + stricter) / super::THRESHOLDS as f64;
         Self { ap50, ap50_95, precision, recall, f1, precision_by_recall: envelope.sample(CURVE_POINTS) }
     }
@@ -66,9 +67,15 @@ impl Staircase {
         Self { recall, precision }
     }
 
-    /// Adds the ends, and gives each point the best precision from there on. As in YOLOv5, the slope from the last
-    /// recall down to (1, 0) is credited, and a perfect class scores 0.995.
-    fn envelope(mut self) -> Self {
+    /// Adds the ends, and gives each point the best precision from there on. A perfect class scores 0.995.
+    fn envelope(mut self, rules: Rules) -> Self {
+        match rules {
+            Rules::Yolov5 => {}
+            Rules::Ultralytics => {
+                self.recall.extend(self.recall.last().copied());
+                self.precision.push(0.0);
+            }
+        }
         self.recall.insert(0, 0.0);
         self.recall.push(1.0);
         self.precision.insert(0, 1.0);
@@ -133,25 +140,26 @@ mod tests {
 
     #[test]
     fn a_perfect_class_scores_0_995() {
-        let curves = ClassCurves::new(vec![HIT; 3], 3);
+        let curves = ClassCurves::new(vec![HIT; 3], 3, Rules::Yolov5);
         assert!((curves.ap50 - 0.995).abs() < 1e-12 && (curves.ap50_95 - 0.995).abs() < 1e-12);
     }
 
     #[test]
-    fn the_slope_after_the_last_recall_is_credited() {
-        assert!((ClassCurves::new(vec![HIT], 2).ap50 - 0.75).abs() < 1e-12);
+    fn the_slope_after_the_last_recall_is_credited_only_by_yolov5s_rules() {
+        assert!((ClassCurves::new(vec![HIT], 2, Rules::Yolov5).ap50 - 0.75).abs() < 1e-12);
+        assert!((ClassCurves::new(vec![HIT], 2, Rules::Ultralytics).ap50 - 0.495).abs() < 1e-12);
     }
 
     #[test]
     fn a_class_without_detections_or_without_hits_scores_zero() {
-        let none = ClassCurves::new(vec![], 2);
+        let none = ClassCurves::new(vec![], 2, Rules::Yolov5);
         assert_eq!((none.ap50, none.precision[999]), (0.0, 0.0));
-        assert_eq!(ClassCurves::new(vec![Scored { correct: 0, ..HIT }], 2).ap50_95, 0.0);
+        assert_eq!(ClassCurves::new(vec![Scored { correct: 0, ..HIT }], 2, Rules::Yolov5).ap50_95, 0.0);
     }
 
     #[test]
     fn above_the_top_confidence_precision_is_one_and_recall_zero() {
-        let curves = ClassCurves::new(vec![Scored { confidence: 0.2, correct: 0 }, HIT], 2);
+        let curves = ClassCurves::new(vec![Scored { confidence: 0.2, correct: 0 }, HIT], 2, Rules::Yolov5);
         assert_eq!((curves.precision[900], curves.recall[900]), (1.0, 0.0));
         assert_eq!((curves.precision[0], curves.recall[0]), (0.5, 0.5));
     }

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::Rules;
 use crate::net::engine::Losses;
 
 /// Each curve has this many points. Point `i` lies at `i / 999`.
 pub const CURVE_POINTS: usize = 1000;
 
-/// The four headline figures, by YOLOv5's definitions, for one class or averaged over the classes that have labels.
+/// The four headline figures, for one class or averaged over the classes that have labels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Metrics {
@@ -25,7 +26,8 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// The one figure that picks the best epoch: 0.1 mAP50 + 0.9 mAP50-95.
+    /// The one figure that picks the best epoch of a YOLOv5 or YOLOv7 model: 0.1 mAP50 + 0.9 mAP50-95. For
+    /// Ultralytics' models it is mAP50-95 alone.
     pub fn fitness(&self) -> f64 {
         0.1 * self.map50 + 0.9 * self.map50_95
     }
@@ -130,6 +132,7 @@ pub const COCO_FIGURES: [(&str, &str); 12] = [
 /// All that one validation found.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Validation {
+    pub rules: Rules,
     /// The name of every class, by index.
     pub names: Vec<String>,
     pub images: usize,

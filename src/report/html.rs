@@ -78,11 +78,11 @@ fn headline(results: &Validation) -> String {
     format!(
         "<div class=\"cards\">{}</div>\n<p class=\"note\">On {} images with {} labels. Precision is the share of \
          detections that are right, and recall the share of labels that are found. Both are read at the confidence \
-         that balances them best, so start with <code>detect --conf-thres {confidence:.3}</code>. mAP is by YOLOv5's \
-         definition.</p>\n",
+         that balances them best, so start with <code>detect --conf-thres {confidence:.3}</code>. mAP is by {}.</p>\n",
         cards.map(|(name, value)| format!("<div>{name}<b>{value:.3}</b></div>")).concat(),
         results.images,
         results.instances,
+        results.rules.definition(),
     )
 }
 

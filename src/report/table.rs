@@ -48,7 +48,7 @@ pub fn text(results: &Validation, per_class: bool) -> String {
         text += &format!("{name}{}\n", figures.map(|figure| format!(" {figure:>9}")).concat());
     }
     text += &format!("P and R are at confidence {:.3}, where F1 is best. ", results.best_confidence);
-    text += "mAP is by YOLOv5's definition.\n";
+    text += &format!("mAP is by {}.\n", results.rules.definition());
     text += &format!("Speed: {}\n", speed(&results.speed));
     if let Some(coco) = &results.coco {
         text += "\nBy COCO's definition:\n";

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use crate::geometry::{Detection, Label, Original, Rect};
 use crate::metrics::coco::{self, Prediction, Truth};
-use crate::metrics::results::{COCO_FIGURES, Metrics};
-use crate::metrics::{Tally, true_positives};
+use crate::metrics::results::{COCO_FIGURES, Metrics, Validation};
+use crate::metrics::{Rules, Tally, true_positives};
 use crate::support::shared;
 
 #[derive(Default)]
@@ -59,10 +59,14 @@ fn assert_close(ours: f64, theirs: &Value, what: &str) {
     assert!((ours - theirs.as_f64().unwrap()).abs() < 1e-6, "{what}: {ours}, not {theirs}");
 }
 
-fn assert_metrics(images: &[Image], expected: &Value) {
-    let mut tally = Tally::new(80);
+fn score(images: &[Image], rules: Rules) -> Validation {
+    let mut tally = Tally::new(80, rules);
     images.iter().for_each(|image| tally.add(&image.detections, &image.labels));
-    let results = tally.score();
+    tally.score()
+}
+
+fn assert_metrics(images: &[Image], expected: &Value) {
+    let results = score(images, Rules::Yolov5);
     let compare = |ours: Metrics, theirs: &Value, keys: [&str; 4]| {
         for (value, key) in [ours.precision, ours.recall, ours.map50, ours.map50_95].into_iter().zip(keys) {
             assert_close(value, &theirs[key], &format!("{key} of {}", theirs["name"].as_str().unwrap_or("all")));
@@ -108,7 +112,7 @@ fn assert_coco_figures(images: &[Image], expected: &Value) {
 fn every_detection_gets_the_reference_true_positive_bits() {
     let case = reference("metrics_case.json");
     for (image, theirs) in case_images(&case).iter().zip(case["images"].as_array().unwrap()) {
-        let ours = Value::from(true_positives(&image.detections, &image.labels));
+        let ours = Value::from(true_positives(Rules::Yolov5, &image.detections, &image.labels));
         assert_eq!(ours, theirs["correct"], "{}", theirs["file"]);
     }
 }
@@ -127,4 +131,31 @@ fn coco128_detections_score_as_in_yolov5_and_pycocotools() {
     let (images, expected) = (coco128_images(), reference("coco128_val.json"));
     assert_metrics(&images, &expected);
     assert_coco_figures(&images, &expected);
+}
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn the_same_detections_score_as_in_ultralytics_by_its_rules() {
+    let (expected, case) = (reference("ultralytics/metrics.json"), case_images(&reference("metrics_case.json")));
+    let mut changed = Vec::new();
+    for (index, Image { detections, labels }) in case.iter().enumerate() {
+        let [old, new] = [Rules::Yolov5, Rules::Ultralytics].map(|rules| true_positives(rules, detections, labels));
+        changed.extend((0..new.len()).filter(|&at| old[at] != new[at]).map(|at| vec![index, at, new[at].into()]));
+    }
+    assert_eq!(Value::from(changed), expected["metrics_case"]["changed_correct"]);
+
+    let [small, whole] = [case, coco128_images()].map(|images| score(&images, Rules::Ultralytics));
+    for (results, key) in [(&small, "metrics_case"), (&whole, "coco128_detections")] {
+        let Metrics { precision, recall, map50, map50_95 } = results.metrics;
+        let ours = [precision, recall, map50, map50_95, results.best_confidence * 999.0];
+        for (value, figure) in ours.into_iter().zip(["P", "R", "mAP50", "mAP50-95", "best_f1_index"]) {
+            assert_close(value, &expected[key]["overall"][figure], figure);
+        }
+    }
+    let classes = expected["metrics_case"]["per_class"].as_array().unwrap();
+    assert_eq!(small.classes.len(), classes.len());
+    for (ours, theirs) in small.classes.iter().zip(classes) {
+        assert_close(ours.metrics.map50, &theirs["AP50"], "a class's AP50");
+        assert_close(ours.metrics.map50_95, &theirs["AP50-95"], "a class's AP50-95");
+    }
 }
