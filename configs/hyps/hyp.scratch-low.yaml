@@ -1,4 +1,4 @@
-# Light augmentation. The default, and the usual choice for the n and s models.
+# Light augmentation. YOLOv5's default, and the usual choice for its n and s models.
 # A file of your own, given with --hyp, needs only the values that differ from hyp.scratch-low.yaml.
 
 lr0: 0.01             # learning rate after the warm-up

@@ -16,6 +16,7 @@ mod stdout;
 #[cfg(test)]
 mod tests;
 mod train;
+mod ultralytics;
 mod val;
 mod weights;
 
@@ -32,7 +33,8 @@ use crate::{compute, report};
 
 #[derive(Parser)]
 #[command(name = "yolotrain", version, about, args_conflicts_with_subcommands = true, args_override_self = true)]
-#[command(after_help = "Without a subcommand it trains. Without any argument it trains a small demonstration.")]
+#[command(after_help = "Without a subcommand it trains. Without any argument it trains a small demonstration.\n\
+    Ultralytics' form works too: yolotrain train data=pets.yaml model=yolo11n.pt epochs=50")]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -116,18 +118,24 @@ pub fn main() -> ExitCode {
         compute::serve();
     }
     compute::allow_child();
-    let cli = Cli::from_arg_matches(&parser().get_matches()).unwrap_or_else(|error| error.exit());
     // Only the first rank of a job speaks, but any may have an error to tell.
     if follower().is_none() {
         report::init_logging();
     }
-    match cli.command.unwrap_or(Command::Train(Box::new(cli.train))).run().and_then(|()| stdout::verdict()) {
+    match command().and_then(Command::run).and_then(|()| stdout::verdict()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tell(&error);
             ExitCode::from(error.exit_code())
         }
     }
+}
+
+fn command() -> Result<Command> {
+    let parser = parser();
+    let arguments = ultralytics::translate(std::env::args_os().collect(), &parser)?;
+    let cli = Cli::from_arg_matches(&parser.get_matches_from(arguments)).unwrap_or_else(|error| error.exit());
+    Ok(cli.command.unwrap_or(Command::Train(Box::new(cli.train))))
 }
 
 /// This process's rank, unless it is alone or the first.

@@ -2,26 +2,28 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{EpochRow, replace_or_explain, words};
+use super::{Columns, EpochRow, replace_or_explain, words};
 use crate::error::{Error, Result};
 use crate::files::atomic::{Unsaved, try_replace};
+use crate::metrics::Rules;
 
 /// Gets the rows when `results.csv` is held open to the end.
 const STAND_IN: &str = "results-complete.csv";
 
 pub struct ResultsCsv {
     path: PathBuf,
+    columns: Columns,
     /// The newest text, while the file is held open and lacks it.
     waiting: Option<String>,
 }
 
 impl ResultsCsv {
-    pub fn new(folder: &Path) -> Self {
-        Self { path: folder.join("results.csv"), waiting: None }
+    pub fn new(folder: &Path, columns: Columns) -> Self {
+        Self { path: folder.join("results.csv"), columns, waiting: None }
     }
 
     pub fn write(&mut self, rows: &[EpochRow]) -> Result<()> {
-        let text = text(rows);
+        let text = text(&self.columns, rows);
         match try_replace(&self.path, text.as_bytes()) {
             Ok(()) => {
                 // An earlier start may have left one, which now lacks rows.
@@ -56,15 +58,22 @@ impl ResultsCsv {
     }
 }
 
-/// Cells are padded to 20 characters, as YOLOv5 writes them and as scripts that read its files expect.
-fn text(rows: &[EpochRow]) -> String {
-    let line = |first: String, rest: [String; 13]| {
-        let cells: Vec<_> = std::iter::once(first).chain(rest).map(|cell| format!("{cell:>20}")).collect();
-        cells.join(",") + "\n"
+/// The table as the original trainer writes it, and as scripts that read its files expect.
+fn text(columns: &Columns, rows: &[EpochRow]) -> String {
+    let (width, digits, timed) = match columns.rules {
+        Rules::Yolov5 => (20, 5, false),
+        Rules::Ultralytics => (0, 6, true),
     };
-    let header = line("epoch".into(), EpochRow::COLUMNS.map(String::from));
-    let body = rows.iter().map(|row| line(row.epoch.to_string(), row.values().map(|v| words::significant(v, 5))));
-    std::iter::once(header).chain(body).collect()
+    let line = |epoch: String, time: String, figures: Vec<String>| {
+        let cells = std::iter::once(epoch).chain(timed.then_some(time)).chain(figures);
+        cells.map(|cell| format!("{cell:>width$}")).collect::<Vec<_>>().join(",") + "\n"
+    };
+    let number = |value: f64| words::significant(value, digits);
+    let body = rows.iter().map(|row| {
+        let figures = columns.values(row).into_iter().map(number).collect();
+        line(columns.epoch_number(row).to_string(), number(row.seconds), figures)
+    });
+    std::iter::once(line("epoch".into(), "time".into(), columns.names())).chain(body).collect()
 }
 
 #[cfg(test)]
@@ -74,6 +83,24 @@ mod tests {
     use super::*;
     use crate::metrics::results::Metrics;
     use crate::report::fixtures::rows;
+
+    fn text(rows: &[EpochRow]) -> String {
+        super::text(&Columns::default(), rows)
+    }
+
+    #[test]
+    fn the_columns_of_the_anchor_free_families_are_those_of_ultralytics() {
+        let metrics = Metrics { precision: 0.4, recall: 0.5, map50: 0.6, map50_95: 0.1234567 };
+        let (train, val, lr) = ([0.1, 0.2, 0.3], [0.7, 0.8, 0.9], [0.07, 1e-5, 2e-5]);
+        let rows = [EpochRow { epoch: 0, train, metrics, val, lr, seconds: 6.5, ..EpochRow::default() }];
+        let columns = Columns { rules: Rules::Ultralytics, losses: ["box", "cls", "dfl"], tower_factor: None };
+        assert_eq!(
+            super::text(&columns, &rows),
+            "epoch,time,train/box_loss,train/cls_loss,train/dfl_loss,metrics/precision(B),metrics/recall(B),\
+             metrics/mAP50(B),metrics/mAP50-95(B),val/box_loss,val/cls_loss,val/dfl_loss,lr/pg0,lr/pg1,lr/pg2\n\
+             1,6.5,0.1,0.2,0.3,0.4,0.5,0.6,0.123457,0.7,0.8,0.9,1e-05,2e-05,0.07\n"
+        );
+    }
 
     #[test]
     fn the_columns_are_those_of_yolov5() {
@@ -96,7 +123,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("results.csv");
         fs::create_dir(&path).unwrap();
-        let mut csv = ResultsCsv::new(folder.path());
+        let mut csv = ResultsCsv::new(folder.path(), Columns::default());
         csv.write(&rows(2)).unwrap();
         (folder, path, csv)
     }
@@ -131,7 +158,7 @@ mod tests {
         use std::os::windows::fs::OpenOptionsExt;
         const FILE_SHARE_READ: u32 = 1;
         let folder = tempfile::tempdir().unwrap();
-        let mut csv = ResultsCsv::new(folder.path());
+        let mut csv = ResultsCsv::new(folder.path(), Columns::default());
         csv.write(&rows(1)).unwrap();
         let spreadsheet = fs::File::options().read(true).share_mode(FILE_SHARE_READ).open(&csv.path).unwrap();
         csv.write(&rows(2)).unwrap();
@@ -144,7 +171,7 @@ mod tests {
     #[test]
     fn an_unwritable_folder_is_an_error_that_names_the_file() {
         let folder = tempfile::tempdir().unwrap();
-        let error = ResultsCsv::new(&folder.path().join("gone")).write(&rows(1)).unwrap_err();
+        let error = ResultsCsv::new(&folder.path().join("gone"), Columns::default()).write(&rows(1)).unwrap_err();
         assert!(error.to_string().contains("results.csv: cannot write it"), "{error}");
     }
 }

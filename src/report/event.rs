@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::metrics::Rules;
 use crate::metrics::results::Metrics;
 use crate::net::batch::Batch;
 use crate::net::engine::Losses;
@@ -36,41 +37,14 @@ pub struct EpochRow {
     pub val: Losses,
     /// The learning rates of biases, convolution weights and BatchNorm weights.
     pub lr: [f64; 3],
+    /// The time that the run had trained for by the end of this epoch.
+    #[serde(default)]
+    pub seconds: f64,
     /// Whether `metrics` and `val` are this epoch's own.
     pub validated: bool,
     /// The validation split has changed since, so later rows cannot be compared with this one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub outdated: bool,
-}
-
-impl EpochRow {
-    /// YOLOv5's names for the columns after `epoch`, which are also its TensorBoard tags.
-    pub const COLUMNS: [&str; 13] = [
-        "train/box_loss",
-        "train/obj_loss",
-        "train/cls_loss",
-        "metrics/precision",
-        "metrics/recall",
-        "metrics/mAP_0.5",
-        "metrics/mAP_0.5:0.95",
-        "val/box_loss",
-        "val/obj_loss",
-        "val/cls_loss",
-        "x/lr0",
-        "x/lr1",
-        "x/lr2",
-    ];
-
-    pub fn values(&self) -> [f64; 13] {
-        let (train, val, lr) = (self.train.map(f64::from), self.val.map(f64::from), self.lr);
-        let Metrics { precision, recall, map50, map50_95 } = self.metrics;
-        [train[0], train[1], train[2], precision, recall, map50, map50_95, val[0], val[1], val[2], lr[0], lr[1], lr[2]]
-    }
-
-    /// The value in a column, unless it only repeats an earlier validation's.
-    pub(super) fn measured(&self, column: usize) -> Option<f64> {
-        (self.validated || !(3..10).contains(&column)).then(|| self.values()[column])
-    }
 }
 
 /// Where training stands after one batch.
@@ -101,7 +75,20 @@ pub struct Trained {
     /// What this process saw of the epoch, over all ranks, and how long that took.
     pub images: usize,
     pub seconds: f64,
+    /// The seconds that training has waited for validation since the last such event.
+    pub waited: f64,
     pub memory: Option<u64>,
+}
+
+/// What validation costs, going by the one that is under way.
+#[derive(Clone, Copy, Debug)]
+pub struct Validating {
+    /// For the whole split.
+    pub seconds: f64,
+    /// Every so many epochs are validated.
+    pub period: usize,
+    /// The next epoch trains meanwhile.
+    pub overlaps: bool,
 }
 
 /// One thing that happened in training.
@@ -109,37 +96,16 @@ pub struct Trained {
 pub enum Event {
     /// Every training label: class, and normalised centre x, centre y, width and height.
     Labels(Vec<(u32, [f32; 4])>),
-    /// One of the run's first three batches, by index, to be drawn.
+    /// A batch to be drawn, with its number in the run.
     Sample(usize, Arc<Batch>),
     Step(Step),
     Trained(Trained),
-}
-
-/// How training went, for the final report.
-#[derive(Clone, Debug, Default)]
-pub struct Training {
-    pub rows: Vec<EpochRow>,
-    /// The images that this process trained on and the time that took, validation aside.
-    pub images: usize,
-    pub seconds: f64,
-    /// The most bytes that were reserved on the GPU.
-    pub memory: Option<u64>,
-    /// The epoch that `best.mpk` holds, where that is known. A fitter one may not have been saved.
-    pub kept_epoch: Option<usize>,
-    /// Each resume that changed a setting: the epochs done by then, and its arguments.
-    pub resumes: Vec<(usize, Vec<String>)>,
-}
-
-impl Training {
-    /// The row of the model in `best.mpk`.
-    pub(super) fn kept_row(&self) -> Option<&EpochRow> {
-        self.kept_epoch.map_or_else(|| best_row(&self.rows), |epoch| self.rows.get(epoch))
-    }
+    Validating(Validating),
 }
 
 /// The fittest epoch on the present validation split. Of equals, the latest.
-pub fn best_row(rows: &[EpochRow]) -> Option<&EpochRow> {
+pub fn best_row(rows: &[EpochRow], rules: Rules) -> Option<&EpochRow> {
     rows.iter()
         .filter(|row| row.validated && !row.outdated)
-        .max_by(|a, b| a.metrics.fitness().total_cmp(&b.metrics.fitness()))
+        .max_by(|a, b| rules.fitness(&a.metrics).total_cmp(&rules.fitness(&b.metrics)))
 }

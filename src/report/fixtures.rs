@@ -16,6 +16,7 @@ pub fn rows(count: usize) -> Vec<EpochRow> {
             metrics: metrics(1.0 - f64::from(rest)),
             val,
             lr: [0.01; 3],
+            seconds: epoch as f64,
             validated: true,
             outdated: false,
         }

@@ -3,7 +3,7 @@
 use base64::Engine;
 
 use super::pictures::Curve;
-use super::{About, Training, best_row, table, words};
+use super::{About, Training, table, words};
 use crate::metrics::results::{COCO_FIGURES, Mark, Picture, Validation};
 
 /// The page's pictures, encoded. Those that are missing are left out.
@@ -100,7 +100,7 @@ fn run(about: &About, results: &Validation, training: Option<&Training>) -> Stri
         vec![("Device", text(&about.device)), ("Dataset", text(&about.dataset)), ("Model", text(&about.model))];
     if let Some(training) = training {
         if let Some(kept) = training.kept_row() {
-            let fitter = best_row(&training.rows).filter(|best| best.metrics.fitness() > kept.metrics.fitness());
+            let fitter = training.fitter_than(kept);
             let note = fitter.map(|best| format!("; epoch {} was fitter, but its model was not saved", best.epoch + 1));
             facts.push((
                 "Best epoch",

@@ -1,10 +1,12 @@
 //! What people see of a run: the console, the log, `results.csv`, pictures, the HTML report and TensorBoard events.
 
+mod columns;
 mod console;
 mod csv;
 mod event;
 #[cfg(test)]
 mod fixtures;
+mod forecast;
 mod html;
 mod log;
 mod pictures;
@@ -13,16 +15,19 @@ mod reporter;
 mod summary;
 mod table;
 mod tensorboard;
+mod training;
 mod words;
 
 use std::path::Path;
 
-pub use event::{About, EpochRow, Event, Step, Trained, Training, best_row};
+pub use columns::Columns;
+pub use event::{About, EpochRow, Event, Step, Trained, Validating, best_row};
 pub use log::{init_logging, log_to};
 pub use pictures::{BoxMark, draw_boxes, plot_evolution};
 pub use progress::Bar;
 pub use reporter::Reporter;
 pub use summary::{introduce, print_validation, save_validation};
+pub use training::Training;
 pub use words::{command_line, memory, printable};
 
 use crate::error::Error;

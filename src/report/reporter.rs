@@ -11,7 +11,7 @@ use super::console::Console;
 use super::csv::ResultsCsv;
 use super::pictures::{self, Album};
 use super::tensorboard::EventFile;
-use super::{About, EpochRow, Event, Training, best_row};
+use super::{Columns, EpochRow, Event, Training, best_row};
 use crate::error::{Error, Result};
 
 enum Message {
@@ -47,14 +47,22 @@ pub struct Reporter {
 
 impl Reporter {
     /// `rows` are the finished epochs that the checkpoint holds. Without a folder only the console is written.
-    pub fn start(folder: Option<&Path>, about: &About, rows: Vec<EpochRow>, plots: bool) -> Result<Self> {
-        let (names, earlier) = (about.names.clone(), rows.clone());
+    pub fn start(
+        folder: Option<&Path>,
+        names: &[String],
+        columns: Columns,
+        rows: Vec<EpochRow>,
+        plots: bool,
+    ) -> Result<Self> {
+        let (names, earlier) = (names.to_vec(), rows.clone());
         let painter = folder.filter(|_| plots).map(PathBuf::from);
-        let painter = painter.map(|folder| Worker::spawn("pictures", move |messages| paint(&folder, &names, messages)));
+        let painter =
+            painter.map(|folder| Worker::spawn("pictures", move |messages| paint(&folder, &names, columns, messages)));
         let reporter = Self {
-            console: Some(Worker::spawn("console", move |messages| narrate(earlier, messages))?),
+            console: Some(Worker::spawn("console", move |messages| narrate(columns, earlier, messages))?),
             painter: painter.transpose()?,
-            tables: folder.map(|folder| Mutex::new((ResultsCsv::new(folder), EventFile::new(folder)))),
+            tables: folder
+                .map(|folder| Mutex::new((ResultsCsv::new(folder, columns), EventFile::new(folder, columns)))),
         };
         reporter.rows(&rows)?;
         Ok(reporter)
@@ -63,7 +71,9 @@ impl Reporter {
     /// Never waits.
     pub fn send(&self, event: Event) {
         let queue = match event {
-            Event::Step(_) | Event::Trained(_) => self.console.as_ref().map(|worker| &worker.queue),
+            Event::Step(_) | Event::Trained(_) | Event::Validating(_) => {
+                self.console.as_ref().map(|worker| &worker.queue)
+            }
             Event::Labels(_) | Event::Sample(..) => self.painter.as_ref().map(|worker| &worker.queue),
         };
         if let Some(queue) = queue {
@@ -107,9 +117,9 @@ impl Drop for Reporter {
     }
 }
 
-fn narrate(rows: Vec<EpochRow>, messages: Receiver<Message>) -> Training {
-    let mut console = Console::new(&rows);
-    let mut training = Training { rows, ..Training::default() };
+fn narrate(columns: Columns, rows: Vec<EpochRow>, messages: Receiver<Message>) -> Training {
+    let mut console = Console::new(columns, &rows);
+    let mut training = Training { columns, rows, ..Training::default() };
     for message in messages {
         match message {
             Message::Event(Event::Step(step), at) => console.step(&step, at),
@@ -119,6 +129,7 @@ fn narrate(rows: Vec<EpochRow>, messages: Receiver<Message>) -> Training {
                 training.seconds += epoch.seconds;
                 training.memory = training.memory.max(epoch.memory);
             }
+            Message::Event(Event::Validating(validation), _) => console.validating(validation),
             Message::Rows(rows) => {
                 console.rows(&rows);
                 training.rows = rows.to_vec();
@@ -129,7 +140,7 @@ fn narrate(rows: Vec<EpochRow>, messages: Receiver<Message>) -> Training {
     training
 }
 
-fn paint(folder: &Path, names: &[String], messages: Receiver<Message>) {
+fn paint(folder: &Path, names: &[String], columns: Columns, messages: Receiver<Message>) {
     let mut album = Album::new(folder);
     let mut newest_rows = None;
     for message in &messages {
@@ -145,7 +156,7 @@ fn paint(folder: &Path, names: &[String], messages: Receiver<Message>) {
         }
         // Epochs that end faster than they are drawn are drawn together.
         if let Some(rows) = newest_rows.take_if(|rows| messages.is_empty() && !rows.is_empty()) {
-            album.add("results.png", &|| pictures::history(&rows, best_row(&rows)));
+            album.add("results.png", &|| pictures::history(&columns, &rows, best_row(&rows, columns.rules)));
         }
     }
 }
@@ -161,7 +172,7 @@ mod tests {
     fn a_resume_drops_the_rows_that_its_checkpoint_lacks() {
         let folder = tempfile::tempdir().unwrap();
         let read = || fs::read_to_string(folder.path().join("results.csv")).unwrap();
-        let start = |done| Reporter::start(Some(folder.path()), &About::default(), rows(done), false).unwrap();
+        let start = |done| Reporter::start(Some(folder.path()), &[], Columns::default(), rows(done), false).unwrap();
         start(0).rows(&rows(4)).unwrap();
         let unbroken = read();
 
@@ -181,7 +192,7 @@ mod tests {
         let path = |name| folder.path().join(name);
         let pipe = path(".results.png.0-0.partial");
         assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-        let reporter = Reporter::start(Some(folder.path()), &About::default(), rows(1), true).unwrap();
+        let reporter = Reporter::start(Some(folder.path()), &[], Columns::default(), rows(1), true).unwrap();
         for done in 2..=50 {
             reporter.rows(&rows(done)).unwrap();
         }

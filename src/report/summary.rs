@@ -40,7 +40,8 @@ fn draw(folder: &Path, results: &Validation, training: Option<&Training>) -> htm
         pictures.iter().map(jpeg).collect()
     };
     html::Figures {
-        history: training.and_then(|it| album.add("results.png", &|| pictures::history(&it.rows, it.kept_row()))),
+        history: training
+            .and_then(|it| album.add("results.png", &|| pictures::history(&it.columns, &it.rows, it.kept_row()))),
         curves: Curve::ALL.map(|curve| album.add(curve.file_name(), &|| pictures::curve(curve, results))),
         confusion: album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&results.confusion, names))),
         misses: mistakes(&gallery.misses),

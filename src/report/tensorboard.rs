@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use prost::Message;
 
-use super::EpochRow;
+use super::{Columns, EpochRow};
 
 const PREFIX: &str = "events.out.tfevents.";
 const SUFFIX: &str = ".yolotrain";
@@ -54,14 +54,15 @@ struct Scalar {
 /// That TensorBoard stops for good if a file that it has read goes away, so none is ever removed.
 pub struct EventFile {
     folder: PathBuf,
+    columns: Columns,
     /// The file, and how many rows it has.
     open: Option<(File, usize)>,
     warned: bool,
 }
 
 impl EventFile {
-    pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), open: None, warned: false }
+    pub fn new(folder: &Path, columns: Columns) -> Self {
+        Self { folder: folder.to_owned(), columns, open: None, warned: false }
     }
 
     /// Brings the file up to `rows`. A failure is a warning, and the next call starts over.
@@ -79,7 +80,8 @@ impl EventFile {
             Some((file, written)) if written <= rows.len() => (file, written),
             _ => self.open(rows, now)?,
         };
-        let records: Vec<u8> = rows[written..].iter().flat_map(|row| record(&scalars(row, now))).collect();
+        let records: Vec<u8> =
+            rows[written..].iter().flat_map(|row| record(&scalars(&self.columns, row, now))).collect();
         file.write_all(&records)?;
         self.open = Some((file, rows.len()));
         Ok(())
@@ -94,7 +96,7 @@ impl EventFile {
         };
         let newest = fs::read_dir(&self.folder)?.flatten().filter_map(stamped).max_by(|a, b| a.0.total_cmp(&b.0));
         if let Some((_, path)) = &newest
-            && let Some(written) = rows_in(&fs::read(path)?, rows)
+            && let Some(written) = rows_in(&fs::read(path)?, &self.columns, rows)
         {
             return Ok((File::options().append(true).open(path)?, written));
         }
@@ -123,18 +125,18 @@ fn events(mut bytes: &[u8]) -> Option<Vec<Event>> {
 }
 
 /// How many of `rows` a file holds, unless it holds anything else.
-fn rows_in(bytes: &[u8], rows: &[EpochRow]) -> Option<usize> {
+fn rows_in(bytes: &[u8], columns: &Columns, rows: &[EpochRow]) -> Option<usize> {
     let written: Vec<_> = events(bytes)?.into_iter().filter(|event| event.summary.is_some()).collect();
-    let same = |(event, row): (&Event, &EpochRow)| event.summary == scalars(row, 0.0).summary;
+    let same = |(event, row): (&Event, &EpochRow)| event.summary == scalars(columns, row, 0.0).summary;
     written.iter().zip(rows.get(..written.len())?).all(same).then_some(written.len())
 }
 
-fn scalars(row: &EpochRow, wall_time: f64) -> Event {
-    let scalar = |(column, tag): (usize, &str)| {
-        row.measured(column).map(|value| Scalar { tag: tag.into(), simple_value: Some(value as f32) })
+fn scalars(columns: &Columns, row: &EpochRow, wall_time: f64) -> Event {
+    let scalar = |(column, tag): (usize, String)| {
+        columns.measured(row, column).map(|value| Scalar { tag, simple_value: Some(value as f32) })
     };
-    let value = EpochRow::COLUMNS.into_iter().enumerate().filter_map(scalar).collect();
-    Event { wall_time, step: row.epoch as i64, summary: Some(Summary { value }), ..Event::default() }
+    let value = columns.names().into_iter().enumerate().filter_map(scalar).collect();
+    Event { wall_time, step: columns.epoch_number(row) as i64, summary: Some(Summary { value }), ..Event::default() }
 }
 
 fn record(event: &Event) -> Vec<u8> {
@@ -166,9 +168,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut rows = rows(3);
         rows[1].validated = false;
-        EventFile::new(folder.path()).write(&rows[..2]);
+        EventFile::new(folder.path(), Columns::default()).write(&rows[..2]);
         let before = files(folder.path());
-        EventFile::new(folder.path()).write(&rows);
+        EventFile::new(folder.path(), Columns::default()).write(&rows);
         let after = files(folder.path());
         assert!(after.len() == 1 && after[0].starts_with(&before[0]));
         assert_eq!(steps(&after[0]), [(0, 13), (1, 6), (2, 13)]);
@@ -178,13 +180,13 @@ mod tests {
     fn a_file_with_other_rows_or_a_torn_end_stays_and_is_superseded() {
         for (kept, torn) in [(1, 0), (3, 5)] {
             let folder = tempfile::tempdir().unwrap();
-            EventFile::new(folder.path()).write(&rows(3));
+            EventFile::new(folder.path(), Columns::default()).write(&rows(3));
             let path = fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
             let mut old = fs::read(&path).unwrap();
             old.truncate(old.len() - torn);
             fs::write(path, &old).unwrap();
 
-            EventFile::new(folder.path()).write(&rows(kept));
+            EventFile::new(folder.path(), Columns::default()).write(&rows(kept));
             let [first, second] = &files(folder.path())[..] else { panic!("not two files") };
             assert!(*first == old && steps(second).len() == kept);
             assert_eq!(events(second).unwrap().iter().filter(|event| event.session_log == Some(START)).count(), 2);

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::progress::{Cursor, Record};
 use super::run::Run;
-use super::schedule::Schedule;
 use super::settings::ValDevice;
 use crate::eval;
 
@@ -45,9 +44,9 @@ impl Advice {
                 );
             }
         }
-        let schedule = Schedule { settings: &run.settings, epochs: cursor.epochs, batches: cursor.batches };
-        let had_time = cursor.epoch >= SLOW_START && cursor.epoch * cursor.batches > schedule.warmup_end();
-        if had_time && record.has_learned_nothing() && !std::mem::replace(&mut self.told_of_zero, true) {
+        let had_time = cursor.epoch >= SLOW_START && cursor.epoch * cursor.batches > run.schedule(cursor).warmup_end();
+        if had_time && record.has_learned_nothing(run.recipe.rules) && !std::mem::replace(&mut self.told_of_zero, true)
+        {
             warn_of_zero_map(cursor.epoch);
         }
     }
@@ -67,7 +66,7 @@ pub fn warn_of_zero_map(epochs: usize) {
 /// Says at the start what about the settings may surprise.
 pub fn before_training(run: &Run, cursor: &Cursor) {
     let settings = &run.settings;
-    let warmup = Schedule { settings, epochs: cursor.epochs, batches: cursor.batches }.warmup_end();
+    let warmup = run.schedule(cursor).warmup_end();
     let batches = cursor.epochs * cursor.batches;
     if batches <= warmup && settings.time.is_none() {
         tracing::warn!(
@@ -81,6 +80,9 @@ pub fn before_training(run: &Run, cursor: &Cursor) {
     }
     if settings.rect && settings.image_weights {
         tracing::warn!("--rect is ignored, because --image-weights draws the images in another order");
+    }
+    if settings.mosaic_ends(cursor.epochs) == Some(0) && settings.hyp["mosaic"] > 0.0 && settings.time.is_none() {
+        tracing::info!("No epoch has mosaic, since --close-mosaic is {}", settings.close_mosaic);
     }
     if settings.sync_bn && run.context.ranks.count == 1 {
         tracing::warn!("--sync-bn does nothing with a single rank");

@@ -109,7 +109,7 @@ struct OnCpu {
 
 impl Backend for OnCpu {
     fn describe(&self) -> String {
-        "CPU (Flex), f32".into()
+        "CPU, f32".into()
     }
 
     fn is_gpu(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The training loop, and how it gets over what can be got over.
+//! The training loop, and its recovery from a full GPU, a lost device and numbers that are not finite.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -8,7 +8,6 @@ use super::advice::Advice;
 use super::keeper::{Job, Keeper};
 use super::progress::{Cursor, Record, Snapshot, Stage};
 use super::run::Run;
-use super::schedule::Schedule;
 use super::stepper::Stepper;
 use super::stop;
 use crate::data::Loader;
@@ -37,7 +36,7 @@ impl From<Error> for Halt {
 
 pub enum Ending {
     /// The end of the last epoch, and the record of all.
-    Recorded(Box<Snapshot>, Record),
+    Recorded(Box<Snapshot>, Box<Record>),
     Diverged(Error),
 }
 
@@ -55,7 +54,9 @@ pub fn train(run: &Run, reporter: &Reporter, start: Snapshot, record: Record) ->
         loop {
             let stretch = || Loop::start(run, reporter, &mut keeper, &mut advice, &setbacks).map(Loop::run);
             match surviving_the_driver(run, stretch).unwrap_or_else(Halt::Failed) {
-                Halt::Done => return keeper.settle().map(|()| Ending::Recorded(keeper.closed.into(), keeper.record)),
+                Halt::Done => {
+                    return keeper.settle().map(|()| Ending::Recorded(keeper.closed.into(), keeper.record.into()));
+                }
                 Halt::NotFinite => {
                     if let Some(error) = setbacks.roll_back(run, &keeper.safe().cursor)? {
                         return keeper.settle().map(|()| Ending::Diverged(error));
@@ -146,7 +147,7 @@ impl Setbacks {
         if self.rollbacks > MAX_ROLLBACKS {
             return Ok(Some(Error::failed(format!(
                 "{what}, after {MAX_ROLLBACKS} rollbacks too, so training has diverged; lower lr0 and warmup_bias_lr \
-                 in a --hyp file, or check the GPU with `yolotrain doctor`. No checkpoint holds those numbers"
+                 with --hyp, or check the GPU with `yolotrain doctor`. No checkpoint holds those numbers"
             ))));
         }
         // f32 is much slower, so it is kept for when simply trying again has failed.
@@ -178,6 +179,8 @@ struct Loop<'a> {
     /// When this process began on the epoch, and the images it has seen since.
     began: Instant,
     images: usize,
+    /// The time spent waiting for validation that the reporter has yet to hear of.
+    waited: Duration,
 }
 
 impl<'a> Loop<'a> {
@@ -193,7 +196,7 @@ impl<'a> Loop<'a> {
         // The same batches would most likely fail in the same way.
         let redraws = if setbacks.epoch == cursor.epoch { setbacks.rollbacks } else { 0 };
         // The loader comes first, so that it fills its queue while the engine is made.
-        let loader = run.feed.loader(run, &cursor, &keeper.record, redraws);
+        let loader = run.feed.loader(&run.settings, run.context.ranks, &cursor, &keeper.record, redraws);
         let stepper = Stepper::new(run, &safe, setbacks.limit)?;
         let (now, redrawn) = (Instant::now(), redraws > 0);
         Ok(Self {
@@ -209,6 +212,7 @@ impl<'a> Loop<'a> {
             saved: now,
             began: now,
             images: 0,
+            waited: Duration::ZERO,
         })
     }
 
@@ -221,20 +225,18 @@ impl<'a> Loop<'a> {
     }
 
     fn epoch(&mut self) -> Result<(), Halt> {
-        let schedule =
-            Schedule { settings: &self.run.settings, epochs: self.cursor.epochs, batches: self.cursor.batches };
+        let schedule = self.run.schedule(&self.cursor);
         while self.cursor.batch < self.cursor.batches {
             let batch = self.loader.next_batch()?;
-            let rates = schedule.rates(self.cursor.epoch, self.cursor.batch);
             self.stepper.accumulate(&batch)?;
-            if self.cursor.advance(&rates) {
+            if let (rates, true) = self.cursor.advance(&schedule) {
                 self.stepper.update(self.run, &schedule.update(&rates, self.cursor.updates), &mut self.cursor)?;
             }
             // Only the first batch is waited for.
             let finite = self.stepper.collect_losses(&mut self.cursor, !self.advice.has_stepped())?;
             self.advice.after_step(self.run);
             self.report(batch);
-            self.attend(finite)?;
+            self.stop_or_save_if_due(finite)?;
         }
         self.close_epoch()
     }
@@ -247,14 +249,18 @@ impl<'a> Loop<'a> {
         let step = Step { epoch, epochs, done, batches, images, losses, memory };
         self.reporter.send(Event::Step(step));
         self.run.context.host.batch_ended(&step);
-        match epoch * batches + done - 1 {
-            index @ 0..3 if self.run.draws() => self.reporter.send(Event::Sample(index, Arc::new(batch))),
-            _ => self.loader.recycle(batch),
+        // The first three batches are drawn, and the first three without mosaic.
+        let index = epoch * batches + done - 1;
+        let is_drawn = index < 3 || (done <= 3 && self.run.settings.mosaic_ends(epochs) == Some(epoch));
+        match is_drawn && self.run.draws() {
+            true => self.reporter.send(Event::Sample(index, Arc::new(batch))),
+            false => self.loader.recycle(batch),
         }
     }
 
-    /// Sees to whatever has come up during a batch. The ranks decide together, so that they stay in step.
-    fn attend(&mut self, finite: bool) -> Result<(), Halt> {
+    /// After each batch: ends the loop on a stop request, a non-finite loss, early stopping or the time limit, and
+    /// saves if that is due. The ranks decide together, so that they stay in step.
+    fn stop_or_save_if_due(&mut self, finite: bool) -> Result<(), Halt> {
         let (settings, took) = (&self.run.settings, self.tick());
         let [not_finite, busy, ended, stop, out_of_time, save] = self.run.context.ranks.any([
             !finite,
@@ -303,8 +309,9 @@ impl<'a> Loop<'a> {
 
     /// Hands the epoch to the keeper, and goes on without waiting unless the next depends on the result.
     fn close_epoch(&mut self) -> Result<(), Halt> {
-        // As in YOLOv5, gradients that no update has used do not outlive their epoch.
-        self.stepper.engine.clear_gradients()?;
+        if !self.run.recipe.carries_gradients {
+            self.stepper.engine.clear_gradients()?;
+        }
         self.tick();
         let mut snapshot = self.snapshot()?;
         let trained_for = self.began.elapsed();
@@ -317,7 +324,8 @@ impl<'a> Loop<'a> {
         let Cursor { epoch, epochs, .. } = self.cursor;
         let (losses, memory) = (self.cursor.mean_losses().unwrap_or_default(), self.stepper.engine.memory());
         let (images, seconds) = (std::mem::take(&mut self.images), trained_for.as_secs_f64());
-        self.reporter.send(Event::Trained(Trained { epoch, epochs, losses, images, seconds, memory }));
+        let waited = std::mem::take(&mut self.waited).as_secs_f64();
+        self.reporter.send(Event::Trained(Trained { epoch, epochs, losses, images, seconds, waited, memory }));
 
         self.cursor = self.cursor.at_start_of(epoch + 1);
         self.keeper.submit(Job::Close(snapshot.clone()));
@@ -328,7 +336,7 @@ impl<'a> Loop<'a> {
         }
         let moved_mosaics_end = settings.close_mosaic > 0 && epochs != planned;
         if std::mem::take(&mut self.redrawn) || settings.image_weights || moved_mosaics_end {
-            self.loader = self.run.feed.loader(self.run, &self.cursor, &self.keeper.record, 0);
+            self.loader = self.run.feed.loader(settings, self.run.context.ranks, &self.cursor, &self.keeper.record, 0);
         }
         self.tick();
         (self.began, self.saved) = (self.ticked, self.ticked);
@@ -336,7 +344,9 @@ impl<'a> Loop<'a> {
     }
 
     fn wait_for_keeper(&mut self) -> Result<(), Halt> {
+        let began = Instant::now();
         self.keeper.settle()?;
+        self.waited += began.elapsed();
         if self.keeper.record.stage == Stage::Training { Ok(()) } else { Err(Halt::Done) }
     }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::progress::{Cursor, Record};
-use super::run::Run;
+use super::ranks::Ranks;
 use super::settings::Settings;
 use crate::data::{self, Augment, Cache, Claims, Dataset, ImageSource, Loader, LoaderSettings, Pipeline, Task, ValSet};
 use crate::net::graph::Graph;
@@ -17,6 +17,8 @@ pub struct Feed {
     pipeline: Pipeline,
     /// Over all ranks.
     batch: usize,
+    /// The sides of a batch are multiples of this.
+    stride: usize,
     /// What the scan found wrong.
     pub warnings: Vec<String>,
 }
@@ -34,6 +36,7 @@ impl Feed {
             pipeline,
             validation: ValSet::new(validation, 2 * batch, graph.size_multiple()),
             batch,
+            stride: graph.size_multiple(),
             warnings: dataset.warnings(),
         }
     }
@@ -68,7 +71,7 @@ impl Feed {
         let (cells, strides) = (cells.values.as_chunks_mut::<2>().0, graph.strides());
         let stride = |anchor: usize| strides[anchor / graph.anchors] as f32;
         let pixels: Vec<_> = (0..cells.len()).map(|anchor| cells[anchor].map(|side| side * stride(anchor))).collect();
-        let limit = settings.hyp.anchor_t as f32;
+        let limit = settings.hyp["anchor_t"] as f32;
         let fitted = data::autoanchor(&self.training.split, &pixels, settings.imgsz, limit, settings.seed);
         // The smallest go to the finest level, wherever the head lists it.
         let mut places: Vec<_> = (0..cells.len()).collect();
@@ -79,37 +82,43 @@ impl Feed {
     }
 
     /// The batches from `cursor` on. Each number of `redraws` gives other ones.
-    pub fn loader(&self, run: &Run, cursor: &Cursor, record: &Record, redraws: usize) -> Loader {
-        let (settings, hyp, ranks) = (&run.settings, &run.settings.hyp, run.context.ranks);
+    pub fn loader(
+        &self,
+        settings: &Settings,
+        ranks: &Ranks,
+        cursor: &Cursor,
+        record: &Record,
+        redraws: usize,
+    ) -> Loader {
+        let hyp = &settings.hyp;
         let augment = Augment {
             pipeline: self.pipeline,
-            hsv_h: hyp.hsv_h,
-            hsv_s: hyp.hsv_s,
-            hsv_v: hyp.hsv_v,
-            degrees: hyp.degrees,
-            translate: hyp.translate,
-            scale: hyp.scale,
-            shear: hyp.shear,
-            perspective: hyp.perspective,
-            flipud: hyp.flipud,
-            fliplr: hyp.fliplr,
-            mosaic: hyp.mosaic,
-            mixup: hyp.mixup,
-            copy_paste: hyp.copy_paste,
-            ..Augment::default()
+            hsv_h: hyp["hsv_h"],
+            hsv_s: hyp["hsv_s"],
+            hsv_v: hyp["hsv_v"],
+            degrees: hyp["degrees"],
+            translate: hyp["translate"],
+            scale: hyp["scale"],
+            shear: hyp["shear"],
+            perspective: hyp["perspective"],
+            flipud: hyp["flipud"],
+            fliplr: hyp["fliplr"],
+            mosaic: hyp["mosaic"],
+            mixup: hyp["mixup"],
+            copy_paste: hyp["copy_paste"],
+            cutmix: hyp.get("cutmix").unwrap_or(0.0),
+            bgr: hyp.get("bgr").unwrap_or(0.0),
+            paste_in: hyp.get("paste_in").unwrap_or(0.0),
         };
         let loading = LoaderSettings {
             batch_size: self.batch,
-            stride: run.network.graph.size_multiple(),
+            stride: self.stride,
             augment,
             seed: settings.seed ^ ((redraws as u64) << 48),
             rect: settings.rect,
-            multi_scale: if settings.multi_scale { 0.5 } else { 0.0 },
+            multi_scale: settings.multi_scale.0,
             quad: settings.quad,
-            mosaic_epochs: match settings.close_mosaic {
-                0 => usize::MAX,
-                last => cursor.epochs.saturating_sub(last),
-            },
+            mosaic_epochs: settings.mosaic_ends(cursor.epochs).unwrap_or(usize::MAX),
             class_ap: settings.image_weights.then(|| record.class_ap.clone()),
             rank: ranks.rank,
             ranks: ranks.count,

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::Scope;
 use std::time::{Duration, Instant};
 
-use super::progress::{Record, Snapshot, Stage};
+use super::progress::{Cursor, Record, Snapshot, Stage};
 use super::ranks::Ranks;
 use super::run::Run;
 use super::stop;
@@ -130,7 +130,7 @@ impl Worker<'_> {
 
     /// Saves what there is, and returns the error to exit with.
     fn rescue(&mut self, snapshot: &Snapshot) -> Error {
-        self.run.with_way_on(self.save_within_epoch(snapshot).err().unwrap_or_else(stop::interrupted))
+        self.run.with_resume_command(self.save_within_epoch(snapshot).err().unwrap_or_else(stop::interrupted))
     }
 
     fn handle(&mut self, job: &Job) -> Result<()> {
@@ -164,7 +164,7 @@ impl Worker<'_> {
 
         if is_last {
             self.record.stage = Stage::Reporting;
-        } else if self.record.is_out_of_patience(settings.patience) {
+        } else if self.record.is_out_of_patience(settings.patience, &self.run.recipe) {
             self.record.stage = Stage::Reporting;
             let patience = settings.patience;
             tracing::info!("Stopping early: no better model in {patience} epochs. --patience 0 turns this off.");
@@ -181,8 +181,8 @@ impl Worker<'_> {
         if !self.run.settings.nosave && self.saved.elapsed() > UNSAVED_LIMIT {
             self.save_within_epoch(snapshot)?;
         }
-        let (run, ranks) = (self.run, self.ranks.clone());
-        let validate = || super::validate::epoch(run, &ranks, &snapshot.state.ema);
+        let (run, reporter, ranks) = (self.run, self.reporter, self.ranks.clone());
+        let validate = || super::validate::epoch(run, reporter, &ranks, &snapshot.state.ema);
         let validation = run.context.stop.watching(validate, || self.rescue(snapshot)).or_else(|error| {
             // The epoch's training is not lost with its validation: a resumed run starts by validating.
             self.save_within_epoch(snapshot)?;
@@ -195,11 +195,10 @@ impl Worker<'_> {
     }
 
     fn add_row(&mut self, snapshot: &Snapshot, validation: Option<&Validation>) -> EpochRow {
-        let cursor = snapshot.cursor;
+        let cursor @ Cursor { epoch, lr, seconds, .. } = snapshot.cursor;
         let before = self.record.rows.last().copied().unwrap_or_default();
         let train = cursor.mean_losses().unwrap_or_default();
-        let mut row =
-            EpochRow { epoch: cursor.epoch, train, lr: cursor.lr, validated: false, outdated: false, ..before };
+        let mut row = EpochRow { epoch, train, lr, seconds, validated: false, outdated: false, ..before };
         if let Some(validation) = validation {
             // A checkpoint holds no NaN, and a model whose outputs overflow is as bad as can be.
             let val = validation.losses.map(|loss| if loss.is_finite() { loss } else { f32::MAX });
@@ -217,10 +216,10 @@ impl Worker<'_> {
     fn save_closed(&mut self, row: &EpochRow) -> Result<()> {
         let (period, numbered) = (self.run.settings.save_period, format!("epoch{}", row.epoch));
         let saves = !self.run.settings.nosave || self.record.stage == Stage::Reporting;
-        let mut stems = Vec::new();
+        let (fitness, mut stems) = (self.run.recipe.rules.fitness(&row.metrics), Vec::new());
         // Until there is a validated model the latest counts as the best, as it does in YOLOv5 under --noval.
-        if saves && self.record.kept_fitness.is_none_or(|kept| row.validated && row.metrics.fitness() >= kept) {
-            self.record.kept_fitness = row.validated.then(|| row.metrics.fitness());
+        if saves && self.record.kept_fitness.is_none_or(|kept| row.validated && fitness >= kept) {
+            self.record.kept_fitness = row.validated.then_some(fitness);
             self.record.kept_epoch = Some(row.epoch);
             stems.push("best");
         }

@@ -63,7 +63,7 @@ impl Need {
             };
             copies * (size_of::<f32>() * node.channels) as f64 / (node.stride * node.stride) as f64
         });
-        let side = settings.imgsz as f64 * if settings.multi_scale { 1.5 } else { 1.0 };
+        let side = settings.imgsz as f64 * (1.0 + settings.multi_scale.0);
         let sides = split.samples.iter().map(|sample| (sample.size.width as f64, sample.size.height as f64));
         let squarest = sides.map(|(width, height)| width.min(height) / width.max(height)).fold(0.0, f64::max);
         let pixels = side * side * if settings.rect && !settings.image_weights { squarest } else { 1.0 };

@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::provenance::{Digests, Leg};
-use super::schedule::Rates;
+use super::digests::Digests;
+use super::schedule::{Rates, Schedule};
 use super::settings::{MAX_EPOCHS, Settings};
+use crate::families::Recipe;
+use crate::metrics::Rules;
 use crate::metrics::results::Metrics;
 use crate::net::engine::{Losses, State};
 use crate::report::{EpochRow, best_row};
@@ -59,19 +61,20 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// The start of `epoch`. As in YOLOv5, `pending` carries over although the gradients are dropped.
+    /// The start of `epoch`. `pending` carries over, even where the recipe drops the gradients.
     pub fn at_start_of(self, epoch: usize) -> Self {
         Self { epoch, batch: 0, loss_sum: [0.0; 3], loss_count: 0.0, ..self }
     }
 
-    /// Counts one batch, and returns whether an update is due after it.
-    pub fn advance(&mut self, rates: &Rates) -> bool {
+    /// Counts one batch. Returns its rates, and whether an update is due after it.
+    pub fn advance(&mut self, schedule: &Schedule) -> (Rates, bool) {
+        let rates = schedule.rates(self.epoch, self.batch);
+        let due = schedule.is_update_due(self.epoch, self.batch, self.pending + 1);
         (self.batch, self.pending, self.lr) = (self.batch + 1, self.pending + 1, rates.lr);
-        let due = self.pending >= rates.accumulate;
         if due {
             (self.pending, self.updates) = (0, self.updates + 1);
         }
-        due
+        (rates, due)
     }
 
     /// The run's length. Under a budget of `hours`, that is as many epochs as fit at the pace of the `done` so far.
@@ -106,6 +109,14 @@ pub enum Stage {
     Finished,
 }
 
+/// A stretch of a run that a resume with other settings ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leg {
+    pub settings: Settings,
+    /// The epochs that were done by its end.
+    pub epochs: usize,
+}
+
 /// What validation has found in the epochs so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -131,14 +142,17 @@ pub struct Record {
 }
 
 impl Record {
-    pub fn is_out_of_patience(&self, patience: usize) -> bool {
-        let (Some(best), Some(last)) = (best_row(&self.rows), self.rows.last()) else { return false };
+    pub fn is_out_of_patience(&self, patience: usize, recipe: &Recipe) -> bool {
+        let (Some(best), Some(last)) = (best_row(&self.rows, recipe.rules), self.rows.last()) else { return false };
+        let fitness = |row: &EpochRow| recipe.rules.fitness(&row.metrics);
+        let first_as_fit = self.rows.iter().find(|row| row.validated && !row.outdated && fitness(row) >= fitness(best));
+        let best = if recipe.tie_renews_patience { best } else { first_as_fit.unwrap_or(best) };
         patience > 0 && last.validated && last.epoch >= best.epoch.max(self.patient_since).saturating_add(patience)
     }
 
     /// Whether the model has been validated and has found next to nothing each time.
-    pub fn has_learned_nothing(&self) -> bool {
-        best_row(&self.rows).is_some_and(|best| best.metrics.map50 < 1e-3)
+    pub fn has_learned_nothing(&self, rules: Rules) -> bool {
+        best_row(&self.rows, rules).is_some_and(|best| best.metrics.map50 < 1e-3)
     }
 }
 
@@ -179,6 +193,21 @@ mod packed {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fitness_and_ties_count_towards_patience_as_the_recipe_says() {
+        let is_out = |maps: &[(f64, f64)]| {
+            let row = |(epoch, &(map50, map50_95))| {
+                let metrics = Metrics { map50, map50_95, ..Metrics::default() };
+                EpochRow { epoch, metrics, validated: true, ..EpochRow::default() }
+            };
+            let record = Record { rows: maps.iter().enumerate().map(row).collect(), ..Record::default() };
+            crate::families::recipes().map(|recipe| record.is_out_of_patience(2, &recipe))
+        };
+        assert_eq!(is_out(&[(0.5, 0.3), (0.5, 0.3), (0.4, 0.2)]), [false, false, true]);
+        assert_eq!(is_out(&[(0.5, 0.3), (0.9, 0.29), (0.4, 0.2)]), [false, false, true]);
+        assert_eq!(is_out(&[(0.9, 0.3), (0.5, 0.31), (0.4, 0.2)]), [true, true, false]);
+    }
 
     #[test]
     fn a_long_history_is_one_value_and_comes_back_the_same() {

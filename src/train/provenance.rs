@@ -2,47 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::Xxh3;
-
-use super::progress::Record;
+use super::digests::Digests;
+use super::progress::{Leg, Record};
 use super::run::{Folder, Run};
 use super::settings::{Settings, write_yaml};
-use crate::data::{Dataset, Sample, Split, Task};
+use crate::data::Dataset;
 use crate::error::{Error, Result};
-
-/// Equal for the same pictures and labels, wherever they lie and whatever they are called.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Digests {
-    training: u64,
-    validation: u64,
-}
-
-impl Digests {
-    pub fn of(dataset: &Dataset) -> Self {
-        Self { training: digest(dataset.split(Task::Train)), validation: digest(dataset.split(Task::Val)) }
-    }
-}
-
-fn digest(split: &Split) -> u64 {
-    let of_sample = |sample: &Sample| {
-        let mut hasher = Xxh3::with_seed(sample.fingerprint);
-        for label in &sample.labels {
-            hasher.update(&label.class.to_le_bytes());
-            hasher.update(bytemuck::cast_slice(&label.rect.corners()));
-        }
-        hasher.digest()
-    };
-    split.samples.iter().map(of_sample).fold(0, u64::wrapping_add)
-}
-
-/// A stretch of a run that a resume with other settings ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Leg {
-    settings: Settings,
-    /// The epochs that were done by its end.
-    epochs: usize,
-}
 
 /// Brings the record of a resumed run up to date with its data and settings, and warns of what that changes.
 pub fn take_over(run: &Run, dataset: &Dataset, before: &Settings, record: &mut Record) -> Result<()> {
@@ -94,7 +59,8 @@ pub struct Commands {
 }
 
 /// Also writes the hyperparameters of earlier legs, which the commands name, if this process writes to `folder`.
-pub fn commands(folder: &Folder, settings: &Settings, record: &Record) -> Result<Commands> {
+pub fn commands(run: &Run, folder: &Folder, record: &Record) -> Result<Commands> {
+    let settings = &run.settings;
     let place = std::path::absolute(&folder.path).unwrap_or_else(|_| folder.path.clone());
     let all: Vec<&Settings> = record.legs.iter().map(|leg| &leg.settings).chain([settings]).collect();
     let hyp_file = |index: usize| {
@@ -109,5 +75,5 @@ pub fn commands(folder: &Folder, settings: &Settings, record: &Record) -> Result
         Ok((leg.epochs, [vec!["--resume".into(), place.display().to_string()], changes].concat()))
     };
     let resumes = record.legs.iter().enumerate().map(resume).collect::<Result<_>>()?;
-    Ok(Commands { first: all[0].arguments(&hyp_file(0)?)?, resumes })
+    Ok(Commands { first: all[0].arguments(&run.recipe, &hyp_file(0)?)?, resumes })
 }

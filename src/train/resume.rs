@@ -2,16 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_yaml::{Mapping, Value};
+use serde_yaml::Value;
 
+use super::changes::Changes;
+use super::context::{Context, Outcome};
 use super::progress::{Progress, Snapshot, Stage};
 use super::run::{Folder, Network, Ready};
 use super::settings::{self, Settings};
 use super::setup::Inputs;
-use super::{Context, Outcome, evolve, provenance};
+use super::{evolve, phases, provenance};
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::{Error, Result};
+use crate::families::{self, Recipe};
 use crate::files::run_folder::RunFolder;
+use crate::files::text::{YAML_LIMIT, read_text};
 use crate::model;
 use crate::net::engine::State;
 
@@ -19,7 +23,7 @@ const LAST: &str = "last.mpk";
 /// How many folders deep `--resume` looks for runs.
 const SEARCH_DEPTH: usize = 6;
 /// The settings that make a run what it is. All others may be given anew.
-const FIXED: [&str; 16] = [
+const FIXED: [&str; 17] = [
     "weights",
     "cfg",
     "imgsz",
@@ -27,6 +31,7 @@ const FIXED: [&str; 16] = [
     "cos_lr",
     "label_smoothing",
     "freeze",
+    "keep_classes",
     "seed",
     "single_cls",
     "rect",
@@ -43,7 +48,7 @@ pub struct Resume {
     /// A checkpoint, or a folder to look in. Without one, the search starts at `--project` or the working folder.
     pub path: Option<PathBuf>,
     /// The settings that the flags beside it give.
-    pub changes: Mapping,
+    pub changes: Changes,
 }
 
 pub enum Resumed<'a> {
@@ -56,17 +61,19 @@ impl Resume {
         let file = self.find()?;
         if file.ends_with(evolve::RESULTS) {
             let folder = folder_of(&file);
-            let settings = self.lay_over(context, &Settings::load(&folder.join("opt.yaml"))?)?;
-            return evolve::search(context, settings, Some(folder));
+            let file = folder.join("opt.yaml");
+            let stored = Changes::parse(&read_text(&file, YAML_LIMIT)?, &file.display().to_string())?;
+            let allowed = self.allowed_changes(context, &stored.provisional()?)?;
+            return evolve::search(context, &stored.then(allowed), Some(folder));
         }
         match self.load(context, &file)? {
-            Resumed::Ready(ready) => ready.execute(),
+            Resumed::Ready(ready) => phases::execute(*ready),
             Resumed::AlreadyFinished(outcome) => Ok(outcome),
         }
     }
 
     fn given(&self) -> Result<Settings> {
-        Settings::default().with(&self.changes)
+        self.changes.provisional()
     }
 
     /// A checkpoint, or the results file of a search.
@@ -77,7 +84,7 @@ impl Resume {
             // YOLOv5's command lines say `last.pt`.
             Some(path) if path.with_extension("mpk").is_file() => return Ok(path.with_extension("mpk")),
             Some(path) => path.clone(),
-            None if self.changes.contains_key("name") => given.project().join(&given.name),
+            None if self.changes.entries.contains_key("name") => given.project().join(&given.name),
             None => given.project.clone().unwrap_or_else(|| ".".into()),
         };
         let skipped = |entry: &walkdir::DirEntry| {
@@ -97,9 +104,9 @@ impl Resume {
     }
 
     pub fn load<'a>(&self, context: Context<'a>, file: &Path) -> Result<Resumed<'a>> {
-        let (network, state, stored) = read(file)?;
+        let (network, recipe, state, stored) = read(file)?;
         let Progress { mut cursor, mut record, .. } = stored.clone();
-        let mut settings = self.lay_over(context, &stored.settings)?;
+        let mut settings = self.allowed_changes(context, &stored.settings)?.lay_over(&stored.settings, &recipe)?;
         if settings.evolve.is_some() {
             return Err(Error::input(format!("{}: this is no search; leave out --evolve", file.display())));
         }
@@ -109,7 +116,7 @@ impl Resume {
         let planned = cursor.epochs;
         if settings.time.is_some() && settings.time != stored.settings.time {
             cursor.epochs = cursor.epochs_that_fit(settings.time, cursor.epoch);
-        } else if self.changes.contains_key("epochs") && settings.epochs != stored.settings.epochs {
+        } else if self.changes.entries.contains_key("epochs") && settings.epochs != stored.settings.epochs {
             (cursor.epochs, settings.time) = (settings.epochs, None);
         }
         if cursor.epochs > planned {
@@ -135,7 +142,7 @@ impl Resume {
 
         // Taken first, so that a run that is still going is noticed at once.
         let home = home.map(|path| Folder::shared(context, || RunFolder::reuse(path))).transpose()?;
-        let (inputs, ()) = Inputs::load(context, &mut settings, |_| Ok(())).map_err(|error| {
+        let (inputs, ()) = Inputs::load(context, &mut settings, || Ok(())).map_err(|error| {
             Error::new(error.kind(), format!("{error}\nA resumed run may be given --data and --device anew."))
         })?;
         if inputs.dataset.names.len() != network.names.len() {
@@ -155,7 +162,7 @@ impl Resume {
         }
         let network = Network { names: inputs.dataset.names.clone(), ..network };
         let kept = file.parent().and_then(Path::parent).and_then(super::backend::Kept::load);
-        let mut run = inputs.assemble(context, settings, network, None, kept)?;
+        let mut run = inputs.assemble(context, settings, recipe, network, None, kept)?;
         let folder = match home {
             Some(folder) => folder,
             None => Folder::create(context, &self.given()?)?,
@@ -174,21 +181,21 @@ impl Resume {
         Ok(Resumed::Ready(Box::new(Ready { run, start: Snapshot { state: state.into(), cursor }, record })))
     }
 
-    fn lay_over(&self, context: Context, stored: &Settings) -> Result<Settings> {
-        let (mut changes, before) = (self.changes.clone(), stored.entries()?);
+    /// The changes that a run with the `stored` settings can take.
+    fn allowed_changes(&self, context: Context, stored: &Settings) -> Result<Changes> {
+        let (mut entries, before) = (self.changes.concrete(), stored.entries()?);
+        let after = stored.with(&entries)?.entries()?;
         for name in FIXED {
-            if changes.remove(name).is_some_and(|value| before.get(name).is_none_or(|own| !is_same(own, &value))) {
+            if entries.remove(name).is_some() && before.get(name).is_none_or(|own| !is_same(own, &after[name])) {
                 tracing::warn!("{} is ignored: a resumed run keeps its own", settings::flag(name));
             }
         }
-        let mut settings = stored.with(&changes)?;
-        if settings.batch_size == -1 {
-            settings.batch_size = stored.batch_size;
-        }
+        entries.retain(|name, value| !(name == "batch_size" && *value == -1));
         if context.ranks.count == 1 {
-            settings.device.truncate(settings.device.find(',').unwrap_or(usize::MAX));
+            let devices = stored.with(&entries)?.device;
+            entries.insert("device".into(), devices.split(',').next().into_iter().collect::<String>().into());
         }
-        Ok(settings)
+        Ok(Changes { entries, hyp: self.changes.hyp.clone() })
     }
 }
 
@@ -198,23 +205,25 @@ fn is_same(stored: &Value, given: &Value) -> bool {
     stored == given || place(stored).is_some_and(|stored| Some(stored) == place(given))
 }
 
-fn read(file: &Path) -> Result<(Network, State, Progress)> {
+fn read(file: &Path) -> Result<(Network, Recipe, State, Progress)> {
     let fault = |what: &str| Error::input(format!("{}: {what}", file.display()));
     let Checkpoint { spec, names, training, .. } = checkpoint::load(file)?;
     let training = training.ok_or_else(|| {
         fault("it holds a model but no run; resume weights/last.mpk, or start from it with --weights")
     })?;
-    let progress: Progress = serde_json::from_value(training.progress)
+    let mut progress: Progress = serde_json::from_value(training.progress)
         .map_err(|cause| fault(&format!("its settings cannot be read: {cause}; update yolotrain")))?;
     if !progress.is_sound(names.len()) {
         return Err(fault("its counters contradict each other; start from it with --weights"));
     }
+    let recipe = families::recipe(&spec);
+    progress.settings.hyp = progress.settings.hyp.checked(&recipe).map_err(|what| fault(&what))?;
     let graph = model::graph(&spec, file.display())?;
     for weights in [&training.state.model, &training.state.ema] {
         model::check_weights(&graph, weights, file.display())?;
     }
     let origin = progress.settings.model_origin().to_owned();
-    Ok((Network { spec, graph, names, origin }, training.state, progress))
+    Ok((Network { spec, graph, names, origin }, recipe, training.state, progress))
 }
 
 fn folder_of(file: &Path) -> &Path {

@@ -1,4 +1,4 @@
-//! What stays the same throughout a run, and the phases that a run goes through.
+//! What stays the same throughout a run. Every phase reads it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,19 +6,19 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::backend::Backend;
-use super::epochs::{self, Ending};
+use super::context::Context;
 use super::feed::Feed;
-use super::progress::{Progress, Record, Snapshot, Stage};
+use super::progress::{Cursor, Progress, Record, Snapshot};
+use super::schedule::Schedule;
 use super::settings::Settings;
-use super::{Context, Outcome, advice, provenance, validate};
 use crate::error::{Error, Result};
-use crate::families::Spec;
+use crate::families::{Recipe, Spec};
 use crate::files::run_folder::RunFolder;
 use crate::model::Summary;
-use crate::net::engine::{EngineSettings, LossSettings};
+use crate::net::engine::{EngineSettings, LossSettings, Optimizer};
 use crate::net::graph::Graph;
 use crate::net::weights::Weights;
-use crate::report::{self, About, Event, Reporter, Training};
+use crate::report::{self, About, Columns};
 use crate::{checkpoint, loss};
 
 /// What a run that takes over a folder replaces of the run that was there.
@@ -32,6 +32,13 @@ pub struct Network {
     pub names: Vec<String>,
     /// The file that the description came from.
     pub origin: PathBuf,
+}
+
+impl Network {
+    pub fn columns(&self, settings: &Settings, recipe: &Recipe) -> Columns {
+        let tower_factor = (settings.optimizer == Optimizer::MuSgd).then_some(3.0);
+        Columns { rules: recipe.rules, tower_factor, ..Columns::default() }
+    }
 }
 
 /// Where a run writes.
@@ -90,6 +97,7 @@ fn checkpoint_file(stem: &str) -> PathBuf {
 pub struct Run<'a> {
     pub context: Context<'a>,
     pub settings: Settings,
+    pub recipe: Recipe,
     pub network: Network,
     pub feed: Arc<Feed>,
     pub backend: Box<dyn Backend>,
@@ -104,37 +112,13 @@ pub struct Ready<'a> {
     pub record: Record,
 }
 
-impl Ready<'_> {
-    /// Trains and reports. An error on the way says how to go on.
-    pub fn execute(self) -> Result<Outcome> {
-        let Self { run, start, record } = self;
-        run.execute(start, record).map_err(|error| run.with_way_on(error))
-    }
-}
-
 impl Run<'_> {
-    fn execute(&self, start: Snapshot, record: Record) -> Result<Outcome> {
-        self.context.stop.heed();
-        let about = self.about()?;
-        let reporter = self.open_reports(&about, &record)?;
-        advice::before_training(self, &start.cursor);
-        let (last, record) = match record.stage {
-            Stage::Training => match epochs::train(self, &reporter, start, record)? {
-                Ending::Recorded(last, record) => (*last, record),
-                Ending::Diverged(error) => return Err(error),
-            },
-            Stage::Reporting | Stage::Finished => (start, record),
-        };
-        let Some(folder) = &self.folder else {
-            return Err(Error::failed("a run without a folder has no final report"));
-        };
-        let training = reporter.finish();
-        folder.verify()?;
-        let provenance::Commands { first, resumes } = provenance::commands(folder, &self.settings, &record)?;
-        let (about, training) = (About { command: first, ..about }, Training { resumes, ..training });
-        // All is saved by now.
-        let report = || validate::final_report(self, folder, &about, training, &last, record);
-        self.context.stop.watching(report, || self.with_way_on(super::stop::interrupted()))
+    pub fn schedule(&self, cursor: &Cursor) -> Schedule<'_> {
+        Schedule { settings: &self.settings, recipe: &self.recipe, epochs: cursor.epochs, batches: cursor.batches }
+    }
+
+    pub fn columns(&self) -> Columns {
+        self.network.columns(&self.settings, &self.recipe)
     }
 
     pub fn about(&self) -> Result<About> {
@@ -150,21 +134,6 @@ impl Run<'_> {
             command: Vec::new(),
             names: names.clone(),
         })
-    }
-
-    fn open_reports(&self, about: &About, record: &Record) -> Result<Reporter> {
-        if let Some(folder) = self.writable() {
-            let weights = folder.join("weights");
-            std::fs::create_dir_all(&weights).map_err(|cause| Error::writing(&weights, cause))?;
-            self.settings.save(folder)?;
-            report::log_to(folder)?;
-            tracing::info!("Writing to {}", folder.display());
-        }
-        let reporter = Reporter::start(self.writable(), about, record.rows.clone(), self.draws())?;
-        if self.draws() && record.rows.is_empty() {
-            reporter.send(Event::Labels(self.feed.labels()));
-        }
-        Ok(reporter)
     }
 
     /// The run's folder, if this process writes to one.
@@ -202,7 +171,7 @@ impl Run<'_> {
     }
 
     /// Adds the command that resumes the run, if there is a checkpoint to resume.
-    pub fn with_way_on(&self, error: Error) -> Error {
+    pub fn with_resume_command(&self, error: Error) -> Error {
         let last = self.folder.as_ref().and_then(Folder::whereabouts).map(|place| place.join(checkpoint_file("last")));
         match last.filter(|last| last.is_file()) {
             Some(last) => error_with_resume_command(self.context, &error, &last),
@@ -213,13 +182,13 @@ impl Run<'_> {
     pub fn loss(&self) -> LossSettings {
         let hyp = &self.settings.hyp;
         let gains = loss::Gains {
-            box_gain: hyp.box_gain as f32,
-            obj_gain: hyp.obj as f32,
-            cls_gain: hyp.cls as f32,
-            obj_pw: hyp.obj_pw as f32,
-            cls_pw: hyp.cls_pw as f32,
-            anchor_t: hyp.anchor_t as f32,
-            fl_gamma: hyp.fl_gamma as f32,
+            box_gain: hyp["box"] as f32,
+            obj_gain: hyp["obj"] as f32,
+            cls_gain: hyp["cls"] as f32,
+            obj_pw: hyp["obj_pw"] as f32,
+            cls_pw: hyp["cls_pw"] as f32,
+            anchor_t: hyp["anchor_t"] as f32,
+            fl_gamma: hyp["fl_gamma"] as f32,
             label_smoothing: self.settings.label_smoothing as f32,
         };
         loss::settings(&gains, &self.network.graph, self.settings.imgsz)

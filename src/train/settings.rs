@@ -5,18 +5,20 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_yaml::{Mapping, Value};
 
-use super::hyp::{Hyp, place_of};
+use super::hyp::Hyp;
 use crate::data::Cache;
 use crate::device::Api;
 use crate::error::{Error, Result};
+use crate::families::{self, Recipe};
 use crate::files::atomic;
-use crate::files::text::{YAML_LIMIT, parse_yaml, read_text};
 use crate::net::engine::Optimizer;
 
 const MAX_IMGSZ: usize = 8192;
 const MAX_BATCH: i64 = 16384;
 const MAX_WORKERS: usize = 1024;
 pub const MAX_EPOCHS: usize = 1_000_000;
+/// The graph of a run that names neither a graph nor weights.
+pub const DEFAULT_GRAPH: &str = "yolov5s.yaml";
 
 /// Where each epoch's validation runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -26,6 +28,33 @@ pub enum ValDevice {
     Ndarray,
     Flex,
     Gpu,
+}
+
+/// The share by which a batch's size may differ from `--imgsz`. Files give 0 and 0.5 as YOLOv5's `false` and `true`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "WrittenSpread", into = "WrittenSpread")]
+pub struct Spread(pub f64);
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = "multi_scale is neither true, false nor a number")]
+enum WrittenSpread {
+    Switch(bool),
+    Share(f64),
+}
+
+impl From<WrittenSpread> for Spread {
+    fn from(written: WrittenSpread) -> Self {
+        match written {
+            WrittenSpread::Switch(on) => Self(if on { 0.5 } else { 0.0 }),
+            WrittenSpread::Share(share) => Self(share),
+        }
+    }
+}
+
+impl From<Spread> for WrittenSpread {
+    fn from(Spread(share): Spread) -> Self {
+        if [0.0, 0.5].contains(&share) { Self::Switch(share > 0.0) } else { Self::Share(share) }
+    }
 }
 
 /// Each field is the flag of the same name.
@@ -45,12 +74,15 @@ pub struct Settings {
     pub cos_lr: bool,
     pub label_smoothing: f64,
     pub freeze: Vec<usize>,
+    /// None for the family's habit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub keep_classes: Option<bool>,
     pub patience: usize,
     pub time: Option<f64>,
     pub seed: u64,
     pub single_cls: bool,
     pub rect: bool,
-    pub multi_scale: bool,
+    pub multi_scale: Spread,
     pub image_weights: bool,
     pub quad: bool,
     pub close_mosaic: usize,
@@ -81,28 +113,40 @@ pub struct Settings {
     pub hyp: Hyp,
 }
 
+/// Those of the default model. They also fill in what an older checkpoint lacks.
 impl Default for Settings {
     fn default() -> Self {
+        Self::of(&families::recipes()[0])
+    }
+}
+
+/// Where a run goes says nothing about what it computes.
+const PLACE_KEYS: [&str; 3] = ["project", "name", "exist_ok"];
+
+impl Settings {
+    /// The defaults for a family.
+    pub fn of(recipe: &Recipe) -> Self {
         Self {
             data: "coco128.yaml".into(),
-            weights: "yolov5s.mpk".into(),
+            weights: recipe.weights.into(),
             cfg: PathBuf::new(),
-            epochs: 100,
+            epochs: recipe.epochs,
             batch_size: 16,
             imgsz: 640,
-            optimizer: Optimizer::Sgd,
-            cos_lr: false,
+            optimizer: recipe.optimizer.unwrap_or(Optimizer::Sgd),
+            cos_lr: recipe.cos_lr,
             label_smoothing: 0.0,
             freeze: vec![0],
-            patience: 100,
+            keep_classes: None,
+            patience: recipe.patience,
             time: None,
             seed: 0,
             single_cls: false,
             rect: false,
-            multi_scale: false,
+            multi_scale: Spread(0.0),
             image_weights: false,
             quad: false,
-            close_mosaic: 0,
+            close_mosaic: recipe.close_mosaic,
             fraction: 1.0,
             noautoanchor: false,
             cache: Cache::Auto,
@@ -125,73 +169,18 @@ impl Default for Settings {
             project: None,
             name: "exp".into(),
             exist_ok: false,
-            hyp: Hyp::default(),
+            hyp: Hyp::of(recipe),
         }
     }
-}
 
-/// What YOLOv5's own `opt.yaml` holds besides our settings.
-const FOREIGN_KEYS: [&str; 12] = [
-    "resume",
-    "save_dir",
-    "bucket",
-    "entity",
-    "upload_dataset",
-    "bbox_interval",
-    "artifact_alias",
-    "local_rank",
-    "evolve_population",
-    "resume_evolve",
-    "ndjson_console",
-    "ndjson_file",
-];
-/// Those of them that ask for something when they are not empty or false.
-const UNMET_KEYS: [&str; 6] = ["bucket", "entity", "upload_dataset", "resume_evolve", "ndjson_console", "ndjson_file"];
-/// Where a run goes says nothing about what it computes.
-const PLACE_KEYS: [&str; 3] = ["project", "name", "exist_ok"];
-
-impl Settings {
-    /// Reads an `opt.yaml`, ours or YOLOv5's. What it leaves out keeps its default, and so does `exist_ok`,
-    /// with which the new run would replace the one that the file came from.
-    pub fn load(path: &Path) -> Result<Self> {
-        let origin = path.display().to_string();
-        let text = read_text(path, YAML_LIMIT)?;
-        let Value::Mapping(entries) = parse_yaml(&text, &origin)? else {
-            return Err(Error::input(format!("{origin}: holds no settings; give --config the opt.yaml of a run")));
-        };
-        let mut settings = Self::default();
-        for (key, mut value) in entries {
-            let name = key.as_str().unwrap_or_default().to_owned();
-            if UNMET_KEYS.contains(&name.as_str()) && !(value.is_null() || value == false || value == "") {
-                tracing::warn!(
-                    "{}: `{name}` is ignored, since it has no meaning here",
-                    place_of(&name, &text, &origin)
-                );
-            }
-            if value.is_null() || name == "exist_ok" || FOREIGN_KEYS.contains(&name.as_str()) {
-                continue;
-            }
-            match (name.as_str(), &value) {
-                ("hyp", Value::String(file)) => value = to_value(&Hyp::load(Path::new(file))?)?,
-                ("device" | "name", Value::Number(number)) => value = number.to_string().into(),
-                ("cache", Value::Bool(on)) => value = if *on { "ram" } else { "off" }.into(),
-                _ => {}
-            }
-            let changed = settings.with(&Mapping::from_iter([(key, value)]));
-            settings =
-                changed.map_err(|error| Error::input(format!("{}: {error}", place_of(&name, &text, &origin))))?;
-        }
-        Ok(settings)
-    }
-
-    /// These settings with some entries replaced.
+    /// These settings with some entries replaced. The hyperparameters stay.
     pub fn with(&self, changes: &Mapping) -> Result<Self> {
         let mut entries = self.entries()?;
         entries.extend(changes.clone());
         let changed: Self = serde_yaml::from_value(entries.into())
             .map_err(|cause| Error::input(format!("{cause}; correct that entry, or remove it")))?;
         changed.check()?;
-        Ok(changed)
+        Ok(Self { hyp: self.hyp.clone(), ..changed })
     }
 
     /// Each setting by name.
@@ -210,6 +199,7 @@ impl Settings {
             ((1..=MAX_IMGSZ).contains(&self.imgsz), "--imgsz", format!("of pixels up to {MAX_IMGSZ}")),
             (self.workers.unwrap_or(0) <= MAX_WORKERS, "--workers", format!("up to {MAX_WORKERS}")),
             ((0.0..=1.0).contains(&self.label_smoothing), "--label-smoothing", "from 0 to 1".into()),
+            ((0.0..1.0).contains(&self.multi_scale.0), "--multi-scale", "from 0 to below 1".into()),
             (self.fraction > 0.0 && self.fraction <= 1.0, "--fraction", "above 0 and at most 1".into()),
             (self.time.is_none_or(|hours| hours > 0.0 && hours.is_finite()), "--time", "of hours above 0".into()),
             (self.val_period > 0, "--val-period", "from 1 up, or --noval".into()),
@@ -225,7 +215,7 @@ impl Settings {
 
     /// The largest images that the loader makes.
     pub fn largest_size(&self, graph: &crate::net::graph::Graph) -> crate::geometry::Size {
-        let side = if self.multi_scale { self.imgsz * 3 / 2 } else { self.imgsz };
+        let side = (self.imgsz as f64 * (1.0 + self.multi_scale.0)) as usize;
         crate::geometry::Size::square(side.next_multiple_of(graph.size_multiple()))
     }
 
@@ -240,6 +230,11 @@ impl Settings {
             [count] => (0..count.min(layers)).collect(),
             _ => self.freeze.clone(),
         }
+    }
+
+    /// The first epoch without mosaic in a run of `epochs`, if there is one.
+    pub fn mosaic_ends(&self, epochs: usize) -> Option<usize> {
+        (self.close_mosaic > 0).then(|| epochs.saturating_sub(self.close_mosaic))
     }
 
     pub fn project(&self) -> PathBuf {
@@ -258,29 +253,33 @@ impl Settings {
         [&self.cfg, &self.weights]
             .into_iter()
             .find(|path| !path.as_os_str().is_empty())
-            .map_or(Path::new("yolov5s.yaml"), |path| path)
+            .map_or(Path::new(DEFAULT_GRAPH), |path| path)
     }
 
     /// The arguments that start the same run again, given a file with its hyperparameters.
-    pub fn arguments(&self, hyp_file: &Path) -> Result<Vec<String>> {
-        self.differences(&Self { data: PathBuf::new(), exist_ok: self.exist_ok, ..Self::default() }, hyp_file, &[])
+    pub fn arguments(&self, recipe: &Recipe, hyp_file: &Path) -> Result<Vec<String>> {
+        let mut base = Self { data: PathBuf::new(), exist_ok: self.exist_ok, ..Self::of(recipe) }.entries()?;
+        if recipe.optimizer.is_none() {
+            base.remove("optimizer");
+        }
+        self.differences(&base, hyp_file, &[])
     }
 
     /// The arguments that give these settings to a run that is resumed with those `before`.
     pub fn arguments_after(&self, before: &Self, hyp_file: &Path) -> Result<Vec<String>> {
-        self.differences(before, hyp_file, &PLACE_KEYS)
+        self.differences(&before.entries()?, hyp_file, &PLACE_KEYS)
     }
 
-    fn differences(&self, base: &Self, hyp_file: &Path, left_out: &[&str]) -> Result<Vec<String>> {
-        let base = base.entries()?;
+    fn differences(&self, base: &Mapping, hyp_file: &Path, left_out: &[&str]) -> Result<Vec<String>> {
         let mut arguments = Vec::new();
         for (key, value) in self.entries()? {
             let name = key.as_str().unwrap_or_default();
             if left_out.contains(&name) || value.is_null() || base.get(name) == Some(&value) {
                 continue;
             }
-            arguments.push(flag(name));
+            arguments.push(if name == "cos_lr" && value == false { "--linear-lr".into() } else { flag(name) });
             match value {
+                Value::Bool(false) if name == "keep_classes" => arguments.push("false".into()),
                 Value::Mapping(_) => arguments.push(hyp_file.display().to_string()),
                 Value::Sequence(items) => arguments.extend(items.iter().filter_map(word)),
                 other => arguments.extend(word(&other)),
@@ -293,6 +292,11 @@ impl Settings {
 /// The flag that sets the setting `name`.
 pub fn flag(name: &str) -> String {
     format!("--{}", name.replace('_', "-"))
+}
+
+/// As `--optimizer` spells it.
+pub fn optimizer_name(optimizer: Optimizer) -> String {
+    to_value(&optimizer).ok().as_ref().and_then(word).unwrap_or_default()
 }
 
 fn word(value: &Value) -> Option<String> {
@@ -316,31 +320,6 @@ pub fn write_yaml(path: &Path, heading: &str, value: &impl Serialize) -> Result<
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn load(text: &str) -> Result<Settings> {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("opt.yaml"), text).unwrap();
-        Settings::load(&folder.path().join("opt.yaml"))
-    }
-
-    #[test]
-    fn yolov5s_own_opt_yaml_loads() {
-        let text = "weights: yolov5n.pt\ncfg: ''\nhyp:\n  lr0: 0.02\nresume: false\nevolve: null\nbucket: ''\n\
-                    cache: null\ndevice: 0\nfreeze:\n- 10\nlocal_rank: -1\nsave_dir: runs/train/exp\nexist_ok: true\n\
-                    evolve_population: data/hyps\nresume_evolve: null\nndjson_console: false\nndjson_file: true\n";
-        let hyp = Hyp { lr0: 0.02, ..Hyp::default() };
-        let expected =
-            Settings { weights: "yolov5n.pt".into(), device: "0".into(), freeze: vec![10], hyp, ..Settings::default() };
-        assert_eq!(load(text).unwrap(), expected);
-    }
-
-    #[test]
-    fn a_wrong_entry_is_named_with_its_line() {
-        for (entry, part) in [("epoch: 3", "epochs"), ("epochs: many", "many"), ("fraction: 2", "at most 1")] {
-            let error = load(&format!("seed: 1\n{entry}\n")).unwrap_err().to_string();
-            assert!(error.contains("opt.yaml:2: ") && error.contains(part), "{error}");
-        }
-    }
 
     #[test]
     fn freeze_takes_a_count_or_a_list() {

@@ -4,20 +4,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::ScopedJoinHandle;
 
-use super::Context;
 use super::backend::{self, Backend};
+use super::changes::Changes;
+use super::context::Context;
+use super::digests::Digests;
 use super::feed::Feed;
 use super::memory::{Need, Room, address_space};
 use super::progress::{Cursor, Record, Snapshot};
-use super::provenance::Digests;
 use super::run::{Folder, Network, Ready, Run};
-use super::settings::Settings;
+use super::schedule::choose_optimizer;
+use super::settings::{DEFAULT_GRAPH, Settings, optimizer_name};
 use crate::checkpoint::{self, Checkpoint};
 use crate::compute::Compute;
-use crate::data::{Claims, DataConfig, Dataset, Pipeline, ScanOptions, Task};
+use crate::data::{Claims, DataConfig, Dataset, ScanOptions, Task};
 use crate::device::Request;
 use crate::error::{Error, Result};
-use crate::families::{Anchors, Spec};
+use crate::families::{self, Anchors, Recipe, Spec};
 use crate::files::run_folder::RunFolder;
 use crate::model::{self, Summary};
 use crate::net::engine::State;
@@ -25,8 +27,8 @@ use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 use crate::report::{self, Bar};
 
-pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
-    let (inputs, origin) = Inputs::with_origin(context, &mut settings)?;
+pub fn new_run<'a>(context: Context<'a>, changes: &Changes) -> Result<Ready<'a>> {
+    let (inputs, origin, settings) = Inputs::with_origin(context, changes)?;
     let mut ready = inputs.begin(context, settings, &origin, None)?;
     ready.record.digests = Some(Digests::of(&inputs.dataset));
     ready.run.folder = Some(Folder::create(context, &ready.run.settings)?);
@@ -37,21 +39,30 @@ pub fn new_run(context: Context, mut settings: Settings) -> Result<Ready> {
 pub struct Origin {
     spec: Spec,
     spec_file: PathBuf,
-    pretrained: Option<(Weights, PathBuf)>,
+    pub recipe: Recipe,
+    pretrained: Option<(Checkpoint, PathBuf)>,
 }
 
 impl Origin {
-    fn load(context: Context, settings: &Settings) -> Result<Self> {
-        let has_cfg = !settings.cfg.as_os_str().is_empty();
-        let spec_file = if has_cfg { settings.cfg.clone() } else { "yolov5s.yaml".into() };
-        let spec = model::load_spec(&spec_file)?;
-        if settings.weights.as_os_str().is_empty() {
-            return Ok(Self { spec, spec_file, pretrained: None });
+    /// Also gives the settings, since their defaults are those of the model's family.
+    fn load(context: Context, changes: &Changes) -> Result<(Self, Settings)> {
+        let Settings { cfg, mut weights, .. } = changes.provisional()?;
+        let named = |path: &Path| !path.as_os_str().is_empty();
+        let described = named(&cfg).then(|| describe(context, &cfg)).transpose()?;
+        if let Some(spec) = described.as_ref().filter(|_| !changes.entries.contains_key("weights")) {
+            weights = families::recipe(spec).weights.into();
         }
-        let file = context.host.weights_file(&settings.weights)?;
-        let Checkpoint { spec: own_spec, weights, .. } = checkpoint::load_for_transfer(&file)?;
-        let (spec, spec_file) = if has_cfg { (spec, spec_file) } else { (own_spec, file.clone()) };
-        Ok(Self { spec, spec_file, pretrained: Some((weights, file)) })
+        let file = named(&weights).then(|| context.host.weights_file(&weights)).transpose()?;
+        let pretrained =
+            file.map(|file| checkpoint::load_for_transfer(&file).map(|found| (found, file))).transpose()?;
+        let (spec, spec_file) = match (described, &pretrained) {
+            (Some(spec), _) => (spec, cfg),
+            (None, Some((checkpoint, file))) => (checkpoint.spec.clone(), file.clone()),
+            (None, None) => (model::load_spec(Path::new(DEFAULT_GRAPH))?, DEFAULT_GRAPH.into()),
+        };
+        let recipe = families::recipe(&spec);
+        let settings = changes.lay_over(&Settings::of(&recipe), &recipe)?;
+        Ok((Self { spec, spec_file, recipe, pretrained }, settings))
     }
 
     /// Makes the paths in `settings` lead to the same model from any working folder.
@@ -67,7 +78,7 @@ impl Origin {
         }
     }
 
-    fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
+    pub fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
         let mut spec = Spec { nc: names.len(), ..self.spec.clone() };
         if let Some(count) = settings.hyp.anchors_per_level() {
             spec.anchors = Anchors::Count(count);
@@ -93,13 +104,21 @@ impl Origin {
         let mut weights = model::fresh_weights(&network.spec, &network.graph, settings.seed);
         let with_anchors = self.gives_anchors(settings, network)?;
         if let Some((pretrained, file)) = &self.pretrained {
-            let copied = model::transfer(pretrained, &mut weights, &network.graph, with_anchors);
+            let copied = model::transfer(&pretrained.weights, &mut weights, &network.graph, with_anchors);
             tracing::info!("Transferred {copied}/{} items from {}", weights.len(), file.display());
             if copied < weights.len() / 2 {
                 tracing::warn!("most of the model starts from scratch, because --cfg describes another than --weights");
             }
         }
         Ok(weights)
+    }
+}
+
+/// The graph that `--cfg` names: a description, or that of a file of weights.
+fn describe(context: Context, cfg: &Path) -> Result<Spec> {
+    match cfg.extension().is_some_and(|ending| ending == "pt" || ending == "mpk") {
+        true => Ok(checkpoint::load_for_transfer(&context.host.weights_file(cfg)?)?.spec),
+        false => model::load_spec(cfg),
     }
 }
 
@@ -111,21 +130,41 @@ pub struct Inputs {
 
 impl Inputs {
     /// [`Self::load`] for a new run or a search, with what its model is made from.
-    pub fn with_origin(context: Context, settings: &mut Settings) -> Result<(Self, Origin)> {
-        if context.host.lacks_dataset(&settings.data) {
-            vet(context, settings)?;
+    pub fn with_origin(context: Context, changes: &Changes) -> Result<(Self, Origin, Settings)> {
+        let mut given = changes.provisional()?;
+        let vetted = context.host.lacks_dataset(&given.data).then(|| vet(context, changes)).transpose()?;
+        let load_origin = || vetted.map_or_else(|| Origin::load(context, changes), Ok);
+        let (inputs, (origin, settings)) = Self::load(context, &mut given, load_origin)?;
+        let mut settings = Settings { data: given.data, ..settings };
+        origin.pin(&mut settings);
+        if changes.leaves_optimizer_open(&origin.recipe) {
+            inputs.choose_optimizer(changes, &mut settings);
         }
-        let (inputs, origin) = Self::load(context, settings, |settings| Origin::load(context, settings))?;
-        origin.pin(settings);
-        Ok((inputs, origin))
+        Ok((inputs, origin, settings))
     }
 
-    /// Opens the device, scans the dataset and calls `also`, side by side. Makes `settings.data` absolute.
-    pub fn load<T: Send>(
-        context: Context,
-        settings: &mut Settings,
-        also: impl FnOnce(&Settings) -> Result<T> + Send,
-    ) -> Result<(Self, T)> {
+    fn choose_optimizer(&self, changes: &Changes, settings: &mut Settings) {
+        let (given, images) = (settings.hyp.clone(), self.dataset.split(Task::Train).samples.len());
+        let updates = choose_optimizer(settings, images, self.dataset.names.len());
+        let (optimizer, hyp) = (settings.optimizer, &settings.hyp);
+        tracing::info!(
+            "Optimiser: {} at lr0 {}, chosen for a run of {updates} updates",
+            optimizer_name(optimizer),
+            hyp["lr0"]
+        );
+        for name in ["lr0", "momentum", "warmup_bias_lr"] {
+            if changes.hyp.gives(name) && given[name] != hyp[name] {
+                tracing::warn!(
+                    "{name} {} is ignored, because the automatic optimiser sets it to {}; to use it, name an --optimizer",
+                    given[name],
+                    hyp[name]
+                );
+            }
+        }
+    }
+
+    /// Opens the device while it calls `also` and scans the dataset. Makes `settings.data` absolute.
+    pub fn load<T>(context: Context, settings: &mut Settings, also: impl FnOnce() -> Result<T>) -> Result<(Self, T)> {
         let ranks = context.ranks;
         let request = request(context, settings);
         if context.host.lacks_dataset(&settings.data) {
@@ -138,13 +177,12 @@ impl Inputs {
             let files = ranks.leader_first(|| {
                 context.host.fetch_dataset(&given.data)?;
                 let config = DataConfig::open(&given.data)?;
-                let other = scope.spawn(|| also(given));
+                let other = also()?;
                 let bar = Bar::new("scanning");
                 let options = ScanOptions { single_cls: given.single_cls, fraction: given.fraction };
                 let progress = |_: &str, done, total| bar.set(done, total);
                 let dataset = Dataset::load(&config, &[Task::Train, Task::Val], &options, &progress);
-                let other = joined(other);
-                Ok((config.origin, dataset?, other?))
+                Ok((config.origin, dataset?, other))
             });
             (joined(compute), files)
         });
@@ -162,7 +200,7 @@ impl Inputs {
         feed: Option<Arc<Feed>>,
     ) -> Result<Ready<'a>> {
         let network = origin.network(&settings, &self.dataset.names)?;
-        let run = self.assemble(context, settings, network, feed, None)?;
+        let run = self.assemble(context, settings, origin.recipe, network, feed, None)?;
         let mut weights = origin.weights(&run.settings, &run.network)?;
         if !run.settings.noautoanchor {
             run.feed.fit_anchors(&run.settings, &run.network.graph, &mut weights);
@@ -176,6 +214,7 @@ impl Inputs {
         &self,
         context: Context<'a>,
         mut settings: Settings,
+        recipe: Recipe,
         network: Network,
         feed: Option<Arc<Feed>>,
         kept: Option<backend::Kept>,
@@ -203,10 +242,9 @@ impl Inputs {
             need.check(images, room)?;
             claims.training = need.bytes(images);
         }
-        let pipeline = Pipeline::default();
         let is_first = feed.is_none();
-        let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph, pipeline, claims).into());
-        let run = Run { context, settings, network, feed, backend, folder: None };
+        let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph, recipe.pipeline, claims).into());
+        let run = Run { context, settings, recipe, network, feed, backend, folder: None };
         if is_first {
             report::introduce(&run.about()?);
         }
@@ -220,16 +258,18 @@ fn request(context: Context, settings: &Settings) -> Request {
 }
 
 /// Finds what is wrong with the settings of a new run without its dataset, which may take hours to download.
-fn vet(context: Context, settings: &mut Settings) -> Result<()> {
-    crate::device::resolve(&request(context, settings), &crate::compute::find)?;
-    check_share(context, settings)?;
+fn vet(context: Context, changes: &Changes) -> Result<(Origin, Settings)> {
+    let given = changes.provisional()?;
+    crate::device::resolve(&request(context, &given), &crate::compute::find)?;
+    check_share(context, &given)?;
     if context.ranks.leads() {
-        RunFolder::check(&settings.project().join(&settings.name))?;
+        RunFolder::check(&given.project().join(&given.name))?;
     }
-    let origin = Origin::load(context, settings)?;
-    let network = origin.network(settings, &[String::new()])?;
-    origin.gives_anchors(settings, &network)?;
-    fit_to_graph(settings, &network.graph)
+    let (origin, mut settings) = Origin::load(context, changes)?;
+    let network = origin.network(&settings, &[String::new()])?;
+    origin.gives_anchors(&settings, &network)?;
+    fit_to_graph(&mut settings, &network.graph)?;
+    Ok((origin, settings))
 }
 
 fn check_share(context: Context, settings: &Settings) -> Result<()> {

@@ -18,14 +18,14 @@ pub fn interrupted() -> Error {
 #[derive(Default)]
 pub struct Stop {
     requested: AtomicBool,
-    heeded: AtomicBool,
+    run_began: AtomicBool,
     /// Ends the process. It is called when the run is saved but a slow batch or a stuck read keeps the loop from returning.
     pub abandon: Option<fn(&Error)>,
 }
 
 impl Stop {
     pub const fn new(abandon: fn(&Error)) -> Self {
-        Self { requested: AtomicBool::new(false), heeded: AtomicBool::new(false), abandon: Some(abandon) }
+        Self { requested: AtomicBool::new(false), run_began: AtomicBool::new(false), abandon: Some(abandon) }
     }
 
     pub fn request(&self) {
@@ -33,8 +33,8 @@ impl Stop {
     }
 
     /// Whether a run has begun, so that it is worth waiting for it to save.
-    pub fn is_heeded(&self) -> bool {
-        self.heeded.load(Ordering::SeqCst)
+    pub fn has_run_begun(&self) -> bool {
+        self.run_began.load(Ordering::SeqCst)
     }
 
     pub fn is_requested(&self) -> bool {
@@ -52,7 +52,7 @@ impl Stop {
         }
     }
 
-    /// Does `work`, while another thread sees to it that a read that never returns cannot block a request.
+    /// Does `work` under a watchdog thread, so that a read that never returns cannot block a request to stop.
     pub(super) fn watching<T>(&self, work: impl FnOnce() -> T, mut rescue: impl FnMut() -> Error + Send) -> T {
         std::thread::scope(|scope| {
             let (_working, ended) = channel::<()>();
@@ -70,8 +70,8 @@ impl Stop {
         &self.requested
     }
 
-    /// From now on there is something to save.
-    pub(super) fn heed(&self) {
-        self.heeded.store(true, Ordering::SeqCst);
+    /// From this call on, a signal waits for the run to be saved instead of ending the process at once.
+    pub(super) fn note_run_began(&self) {
+        self.run_began.store(true, Ordering::SeqCst);
     }
 }

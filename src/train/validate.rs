@@ -1,6 +1,8 @@
 //! Validating a run's model: after an epoch, and for the final report.
 
-use super::Outcome;
+use std::time::Instant;
+
+use super::context::Outcome;
 use super::progress::{Record, Snapshot, Stage};
 use super::ranks::Ranks;
 use super::run::{Folder, Run};
@@ -12,16 +14,21 @@ use crate::loss::Criterion;
 use crate::metrics::results::Validation;
 use crate::net::weights::Weights;
 use crate::predict;
-use crate::report::{self, About, Bar, Training};
-
-/// NMS's threshold in the final validation on COCO.
-const COCO_IOU: f32 = 0.65;
+use crate::report::{self, About, Bar, Event, Reporter, Training, Validating};
 
 /// The figures and losses of an epoch's EMA.
-pub fn epoch(run: &Run, ranks: &Ranks, ema: &Weights) -> Result<Validation> {
+pub fn epoch(run: &Run, reporter: &Reporter, ranks: &Ranks, ema: &Weights) -> Result<Validation> {
     let loss = Some(Criterion::new(&run.loss(), &run.network.graph, ema));
     let settings = eval::Settings { loss, ..settings(run) };
-    with_findings(run, ranks, ema, &settings, |job, findings| Ok(job.summarize(findings)))
+    let (began, period, overlaps) = (Instant::now(), run.settings.val_period, !run.settings.image_weights);
+    let forecast = |share: f64| {
+        reporter.send(Event::Validating(Validating {
+            seconds: began.elapsed().as_secs_f64() / share,
+            period,
+            overlaps,
+        }))
+    };
+    with_findings(run, ranks, ema, &settings, &forecast, |job, findings| Ok(job.summarize(findings)))
 }
 
 /// Strips `best.mpk`, validates what is then on disk, writes the reports, and marks `last.mpk` as finished.
@@ -41,7 +48,7 @@ pub fn final_report(
             Err(error) => {
                 tracing::warn!("{error}\nThe last epoch's model takes its place.");
                 let row = record.rows.last().filter(|row| row.validated && !row.outdated);
-                record.kept_fitness = row.map(|row| row.metrics.fitness());
+                record.kept_fitness = row.map(|row| run.recipe.rules.fitness(&row.metrics));
                 record.kept_epoch = record.rows.len().checked_sub(1);
             }
         }
@@ -55,11 +62,11 @@ pub fn final_report(
     let is_coco = run.feed.validation.source.split.is_coco;
     let mut settings = settings(run);
     if is_coco {
-        settings.iou_thres = COCO_IOU;
+        settings.iou_thres = run.recipe.final_coco_nms_iou;
     }
     let predictions = (is_coco || run.settings.save_json).then(|| "best".to_owned());
     let outputs = Outputs { gallery: run.draws(), predictions, ..Outputs::default() };
-    let results = with_findings(run, ranks, &weights, &settings, |job, findings| match folder.held() {
+    let results = with_findings(run, ranks, &weights, &settings, &|_| (), |job, findings| match folder.held() {
         Some(folder) => job.conclude(findings, folder, &outputs),
         None => Ok(job.summarize(findings)),
     })?;
@@ -68,7 +75,7 @@ pub fn final_report(
         let training = Training { kept_epoch: record.kept_epoch, ..training };
         report::save_validation(path, about, &results, Some(&training), run.draws());
     }
-    if record.has_learned_nothing() {
+    if record.has_learned_nothing(run.recipe.rules) {
         advice::warn_of_zero_map(record.rows.len());
     }
     run.save("last", last, &Record { stage: Stage::Finished, reported: results.metrics, ..record })?;
@@ -79,15 +86,17 @@ pub fn final_report(
 fn settings(run: &Run) -> eval::Settings {
     let threads = run.context.ranks.share_of(predict::cores());
     let max_det = run.settings.max_det.unwrap_or_else(|| eval::max_det_for(&run.feed.validation.source.split));
-    eval::Settings { single_cls: run.settings.single_cls, threads, max_det, ..eval::Settings::default() }
+    eval::Settings { single_cls: run.settings.single_cls, threads, max_det, ..eval::Settings::by(run.recipe.rules) }
 }
 
-/// Has each rank go through its share of the images, and hands `then` the findings of all.
+/// Has each rank go through its share of the images, and hands `then` the findings of all. `progress` hears
+/// how much of that share is done.
 fn with_findings<T>(
     run: &Run,
     ranks: &Ranks,
     weights: &Weights,
     settings: &eval::Settings,
+    progress: &(dyn Fn(f64) + Sync),
     then: impl FnOnce(Job, &Findings) -> Result<T>,
 ) -> Result<T> {
     let (set, names) = (&run.feed.validation, &run.network.names[..]);
@@ -95,7 +104,12 @@ fn with_findings<T>(
         let (model, bar) = (run.backend.model(&run.network.graph, weights)?, Bar::new("validating"));
         let shard = Shard { rank: ranks.rank, ranks: ranks.count };
         let job = Job { model: &model, set, names, settings };
-        let findings = job.run(shard, run.context.stop.flag(), &|done, total| bar.set(done, total))?;
+        let findings = job.run(shard, run.context.stop.flag(), &|done, total| {
+            bar.set(done, total);
+            if done > 0 {
+                progress(done as f64 / total as f64);
+            }
+        })?;
         Ok((model, findings))
     };
     let own = attempt().or_else(|error: Error| match error.kind() {

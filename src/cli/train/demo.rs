@@ -15,16 +15,16 @@ pub fn run() -> Result<()> {
     );
     let outcome = super::launch(&Args::parse(flags)?, &STOP, &|_| ())?;
     let best = outcome.folder.join("weights").join("best.mpk");
-    let report = outcome.folder.join("report.html");
-    let (data, best) = (["--data", "path/to/data.yaml"], best.to_string_lossy());
+    let (report, best) = (outcome.folder.join("report.html"), best.to_string_lossy());
     tracing::info!(
-        "\nOpen {} to see how it went. To go on with your own data, describe it in a data.yaml:\n  \
+        "\nOpen {} to see how it went. This model knows only those shapes; to measure it again:\n  {}\n\
+         For your own objects, describe your labelled photos in a data.yaml:\n  \
          train: images/train\n  val: images/val\n  names: [cat, dog]\n\
-         Then check it, train on it, and try the result as you can try this one:\n  {}\n  {}\n  {}",
+         Then check them, and train on them:\n  {}\n  {}",
         report.display(),
-        command_line(&[&["check"][..], &data].concat()),
-        command_line(&[&data[..], &["--weights", "yolov5s.mpk", "--epochs", "100"]].concat()),
-        command_line(&["detect", "--weights", &best, "--imgsz", "96", "--source", "path/to/photos"]),
+        command_line(&["val", "--weights", &best, "--data", DEMO, "--imgsz", "96"]),
+        command_line(&["check", "--data", "path/to/data.yaml"]),
+        command_line(&["--data", "path/to/data.yaml", "--weights", "yolo11n.pt", "--epochs", "100"]),
     );
     Ok(())
 }

@@ -5,15 +5,17 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Parser;
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
-use serde_yaml::{Mapping, Value};
+use serde_yaml::Value;
 
 use crate::cli::download::NetworkArgs;
 use crate::cli::inference::{positive, whole};
 use crate::data::Cache;
 use crate::device::Api;
 use crate::error::{Error, Result};
-use crate::train::{Hyp, ValDevice, to_value};
+use crate::net::engine::Optimizer;
+use crate::train::{AUTO, Changes, ValDevice, optimizer_name, to_value};
 
 const MAIN: &str = "Training";
 const OPTIMISER: &str = "Optimiser";
@@ -28,19 +30,21 @@ pub struct Args {
     /// The dataset's data.yaml, or coco128.yaml or coco.yaml [default: coco128.yaml]
     #[arg(long, value_name = "FILE", help_heading = MAIN)]
     data: Option<PathBuf>,
-    /// A .mpk or .pt file or a release name to start from; '' trains from scratch [default: yolov5s.mpk]
+    /// A .mpk or .pt file or a release name to start from; '' trains from scratch [default: yolov5s.mpk, or from
+    /// scratch beside a --cfg of another family]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "", value_parser = maybe_empty)]
     #[arg(help_heading = MAIN)]
     weights: Option<String>,
-    /// The model's graph: a YAML file, or a name such as yolov5s [default: that of --weights]
+    /// The model's graph: a YAML file, a name such as yolo11s or yolov5s, or a file of weights [default: that of --weights]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "", value_parser = maybe_empty)]
     #[arg(help_heading = MAIN)]
     cfg: Option<String>,
-    /// Hyperparameters: low, med, high, or a YAML file of changes to low [default: low]
-    #[arg(long, value_name = "FILE", help_heading = MAIN)]
+    /// Changes to the family's hyperparameters: a YAML file or a preset (YOLOv5: low, med, high; YOLOv7: tiny, p5,
+    /// custom), then any NAME=VALUE, such as lr0=0.005
+    #[arg(long, value_name = "FILE", num_args = 1.., action = clap::ArgAction::Set, help_heading = MAIN)]
     #[serde(skip)]
-    hyp: Option<PathBuf>,
-    /// Passes over the training images [default: 100]
+    hyp: Vec<PathBuf>,
+    /// Passes over the training images [default: 100; YOLOv7: 300]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = MAIN)]
     epochs: Option<usize>,
     /// Images per batch, over all GPUs; -1 finds the largest that fits [default: 16]
@@ -55,14 +59,14 @@ pub struct Args {
     #[arg(long, value_name = "PATH", help_heading = MAIN)]
     #[serde(skip)]
     pub resume: Option<Option<PathBuf>>,
-    /// Take the settings from a run's opt.yaml; other flags win over it
+    /// Take the settings from a run's opt.yaml, or from Ultralytics' args.yaml; other flags win over it
     #[arg(long, value_name = "FILE", conflicts_with = "resume", help_heading = MAIN)]
     #[serde(skip)]
     pub config: Option<PathBuf>,
     /// Train for this long instead of --epochs, fitting the schedule to it
     #[arg(long, value_name = "HOURS", help_heading = MAIN)]
     time: Option<f64>,
-    /// Stop after this many epochs without a better model; 0 never does [default: 100]
+    /// Stop after this many epochs without a better model; 0 never does [default: 100; YOLOv7: 0]
     #[arg(long, value_name = "N", value_parser = whole::<usize>, help_heading = MAIN)]
     patience: Option<usize>,
     /// Seeds the first weights, the order of the images and their augmentation [default: 0]
@@ -72,45 +76,59 @@ pub struct Args {
     #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "300", help_heading = MAIN)]
     evolve: Option<usize>,
 
-    /// [default: SGD]
-    #[arg(long, value_name = "NAME", value_parser = ["SGD", "Adam", "AdamW"], help_heading = OPTIMISER)]
+    /// auto chooses AdamW or MuSGD, and lr0, by the run's length [default: SGD for YOLOv5 and YOLOv7, else auto]
+    #[arg(long, value_name = "NAME", value_parser = optimizers(), ignore_case = true, help_heading = OPTIMISER)]
     optimizer: Option<String>,
-    /// Lower the learning rate along a cosine instead of a line
+    /// YOLOv7's spelling of --optimizer Adam
+    #[arg(long, hide = true, overrides_with = "optimizer")]
+    #[serde(skip)]
+    adam: bool,
+    /// Lower the learning rate along a cosine [the default of YOLOv7]
     #[arg(long, help_heading = OPTIMISER)]
     cos_lr: bool,
-    /// Move the class targets this far from 0 and 1, in all [default: 0]
+    /// Lower it along a line [the default of all others]
+    #[arg(long, overrides_with = "cos_lr", help_heading = OPTIMISER)]
+    #[serde(skip)]
+    linear_lr: bool,
+    /// Move the class targets this far from 0 and 1, in all; YOLOv5 and YOLOv7 only [default: 0]
     #[arg(long, value_name = "SHARE", help_heading = OPTIMISER)]
     label_smoothing: Option<f64>,
-    /// Keep the first N layers as they are (10 is the backbone), or a list of layers
+    /// Keep the first N layers as they are, such as the backbone's, or a list of layers
     #[arg(long, value_name = "N", num_args = 1.., help_heading = OPTIMISER)]
     freeze: Option<Vec<usize>>,
 
+    /// Start each class from what --weights knows of the class of that name [default: false for YOLOv5 and YOLOv7,
+    /// else true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = DATA)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    keep_classes: Option<bool>,
     /// Treat all classes as one
     #[arg(long, help_heading = DATA)]
     single_cls: bool,
     /// Batch images of like shape with little padding; no shuffling or mosaic
     #[arg(long, help_heading = DATA)]
     rect: bool,
-    /// Vary each batch's size by up to half
-    #[arg(long, help_heading = DATA)]
-    multi_scale: bool,
+    /// Vary each batch's size by up to this share [without SHARE: 0.5]
+    #[arg(long, value_name = "SHARE", num_args = 0..=1, default_missing_value = "0.5", help_heading = DATA)]
+    multi_scale: Option<f64>,
     /// Draw images of rare and badly detected classes more often
     #[arg(long, help_heading = DATA)]
     image_weights: bool,
     /// Make one image of twice the side from every four
     #[arg(long, help_heading = DATA)]
     quad: bool,
-    /// No mosaic in the last N epochs [default: 0]
+    /// No mosaic in the last N epochs [default: 0 for YOLOv5 and YOLOv7, else 10]
     #[arg(long, value_name = "N", value_parser = whole::<usize>, help_heading = DATA)]
     close_mosaic: Option<usize>,
     /// Train on this share of the images [default: 1]
     #[arg(long, value_name = "SHARE", help_heading = DATA)]
     fraction: Option<f64>,
-    /// Keep the anchors even if they fit the labels badly
+    /// Keep the anchors of YOLOv5 or YOLOv7 even if they fit the labels badly
     #[arg(long, help_heading = DATA)]
     noautoanchor: bool,
     /// Keep decoded images [default: in memory as they are read, as far as it allows; without WHERE: ram]
     #[arg(long, value_name = "WHERE", num_args = 0..=1, default_missing_value = "ram", help_heading = DATA)]
+    #[arg(alias = "cache-images")]
     cache: Option<Cache>,
     /// Threads that load images; results do not depend on it [default: nearly all cores]
     #[arg(long, value_name = "N", value_parser = whole::<usize>, help_heading = DATA)]
@@ -139,13 +157,13 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = positive, help_heading = OUTPUT)]
     val_period: Option<usize>,
     /// Validate only the last epoch
-    #[arg(long, help_heading = OUTPUT)]
+    #[arg(long, alias = "notest", help_heading = OUTPUT)]
     noval: bool,
     /// The most detections per validation image [default: 300, or twice the most labels in one if that has more]
     #[arg(long, value_name = "N", value_parser = positive, help_heading = OUTPUT)]
     max_det: Option<usize>,
     /// Also keep every Nth epoch as weights/epochN.mpk [default: -1, none]
-    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = OUTPUT)]
+    #[arg(long, alias = "save_period", value_name = "N", allow_negative_numbers = true, help_heading = OUTPUT)]
     save_period: Option<i64>,
     /// Save within an epoch once this long has passed since the last save [default: 3]
     #[arg(long, value_name = "MINUTES", help_heading = OUTPUT)]
@@ -174,12 +192,12 @@ pub struct Args {
     pub network: NetworkArgs,
     #[command(flatten)]
     #[serde(skip)]
-    cloud: CloudArgs,
+    ignored: IgnoredArgs,
 }
 
-/// Flags of YOLOv5 that mean nothing here. They are accepted so that an old command line still runs.
+/// Flags of YOLOv5 and YOLOv7 that mean nothing here. They are accepted so that an old command line still runs.
 #[derive(clap::Args, Debug, Default)]
-struct CloudArgs {
+struct IgnoredArgs {
     #[arg(long, hide = true)]
     bucket: Option<String>,
     #[arg(long, hide = true)]
@@ -192,6 +210,16 @@ struct CloudArgs {
     artifact_alias: Option<String>,
     #[arg(long = "local_rank", hide = true, allow_negative_numbers = true)]
     local_rank: Option<String>,
+    #[arg(long, hide = true, num_args = 0, default_missing_value = "")]
+    v5_metric: Option<String>,
+}
+
+/// Takes a name in any case, and gives it as settings spell it.
+fn optimizers() -> impl TypedValueParser<Value = String> {
+    let names = [AUTO, "SGD", "Adam", "AdamW", "MuSGD"];
+    let spelt =
+        move |given: String| names.iter().find(|name| name.eq_ignore_ascii_case(&given)).map(|&name| name.into());
+    PossibleValuesParser::new(names).map(move |given| spelt(given).unwrap_or_default())
 }
 
 /// `cmd.exe` hands over `''` as it is, and Windows PowerShell drops it, which is why these values are optional.
@@ -216,9 +244,16 @@ impl Args {
     }
 
     /// The settings that these flags change.
-    pub fn changes(&self) -> Result<Mapping> {
+    pub fn changes(&self) -> Result<Changes> {
         let mut changes = to_value(self)?.as_mapping().cloned().unwrap_or_default();
-        changes.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+        // A switch that is off was not given.
+        changes.retain(|name, value| !value.is_null() && (*value != Value::Bool(false) || name == "keep_classes"));
+        if self.linear_lr {
+            changes.insert("cos_lr".into(), false.into());
+        }
+        if self.adam {
+            changes.insert("optimizer".into(), optimizer_name(Optimizer::Adam).into());
+        }
         // Older YOLOv5 and YOLOv7 take a size for training and one for validation.
         if let Some((&training, rest)) = self.imgsz.split_first() {
             changes.insert("imgsz".into(), training.into());
@@ -228,21 +263,21 @@ impl Args {
                 );
             }
         }
-        if let Some(file) = &self.hyp {
-            changes.insert("hyp".into(), to_value(&Hyp::load(file)?)?);
-        }
+        let mut changes = Changes { entries: changes, ..Changes::default() };
+        self.hyp.iter().try_for_each(|word| changes.hyp.add(word))?;
         Ok(changes)
     }
 
-    pub fn warn_of_cloud_flags(&self) {
-        let cloud = &self.cloud;
+    pub fn warn_of_ignored_flags(&self) {
+        let given = &self.ignored;
         let advice = [
-            ("bucket", &cloud.bucket, "give --project a mounted folder, or copy the run folder afterwards"),
-            ("entity", &cloud.entity, "follow the run in TensorBoard or results.csv, and read report.html"),
-            ("upload_dataset", &cloud.upload_dataset, "nothing is uploaded; `yolotrain check` describes a dataset"),
-            ("bbox_interval", &cloud.bbox_interval, "val_batch0_pred.jpg and report.html show the predictions"),
-            ("artifact_alias", &cloud.artifact_alias, "give --data and --weights local files"),
-            ("local_rank", &cloud.local_rank, "for several GPUs use --device 0,1 or `mpirun -n 2 yolotrain ...`"),
+            ("bucket", &given.bucket, "give --project a mounted folder, or copy the run folder afterwards"),
+            ("entity", &given.entity, "follow the run in TensorBoard or results.csv, and read report.html"),
+            ("upload_dataset", &given.upload_dataset, "nothing is uploaded; `yolotrain check` describes a dataset"),
+            ("bbox_interval", &given.bbox_interval, "val_batch0_pred.jpg and report.html show the predictions"),
+            ("artifact_alias", &given.artifact_alias, "give --data and --weights local files"),
+            ("local_rank", &given.local_rank, "for several GPUs use --device 0,1 or `mpirun -n 2 yolotrain ...`"),
+            ("v5-metric", &given.v5_metric, "YOLOv7 is always scored by YOLOv5's definition of mAP"),
         ];
         for (flag, _, instead) in advice.iter().filter(|(_, value, _)| value.is_some()) {
             tracing::warn!("--{flag} is ignored: {instead}");
@@ -253,10 +288,15 @@ impl Args {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::families::{Recipe, recipes};
     use crate::train::Settings;
 
+    fn settings_for(recipe: &Recipe, words: impl IntoIterator<Item = impl Into<OsString>>) -> Settings {
+        Args::parse(words).unwrap().changes().unwrap().lay_over(&Settings::of(recipe), recipe).unwrap()
+    }
+
     fn settings(words: impl IntoIterator<Item = impl Into<OsString>>) -> Settings {
-        Settings::default().with(&Args::parse(words).unwrap().changes().unwrap()).unwrap()
+        settings_for(&recipes()[0], words)
     }
 
     #[test]
@@ -266,20 +306,39 @@ mod tests {
                     --single-cls --rect --multi-scale --image-weights --quad --close-mosaic 2 --fraction 0.5 \
                     --noautoanchor --cache --workers 2 --device 0,1 --api dx12 --no-amp --no-matrix --sync-bn \
                     --val-device gpu --val-period 2 --noval --save-period 5 --save-minutes 1 --nosave --noplots \
-                    --max-det 9 --save-json --project p --name 007 --exist-ok";
+                    --max-det 9 --keep-classes --save-json --project p --name 007 --exist-ok";
         let given = settings(line.split(' '));
         let defaults = Settings::default().entries().unwrap();
         for (name, value) in given.entries().unwrap() {
-            assert_ne!(defaults[&name], value, "no flag set {name:?}");
+            assert_ne!(defaults.get(&name), Some(&value), "no flag set {name:?}");
         }
         let folder = tempfile::tempdir().unwrap();
         given.save(folder.path()).unwrap();
-        assert_eq!(
-            Settings::load(&folder.path().join("opt.yaml")).unwrap(),
-            Settings { exist_ok: false, ..given.clone() }
-        );
-        let arguments = given.arguments(&folder.path().join("hyp.yaml")).unwrap();
+        let saved = Changes::parse(&std::fs::read_to_string(folder.path().join("opt.yaml")).unwrap(), "").unwrap();
+        let loaded = saved.lay_over(&Settings::default(), &recipes()[0]).unwrap();
+        assert_eq!(loaded, Settings { exist_ok: false, ..given.clone() });
+        let arguments = given.arguments(&recipes()[0], &folder.path().join("hyp.yaml")).unwrap();
         assert_eq!(settings(arguments), Settings { exist_ok: false, ..given });
+    }
+
+    #[test]
+    fn the_reported_command_undoes_each_familys_defaults() {
+        for recipe in recipes() {
+            let line = "--optimizer sgd --linear-lr --keep-classes false --close-mosaic 0 --epochs 100 --patience 100";
+            let given = settings_for(&recipe, line.split(' '));
+            let arguments = given.arguments(&recipe, "unused".as_ref()).unwrap();
+            assert!(!Args::parse(&arguments).unwrap().changes().unwrap().leaves_optimizer_open(&recipe));
+            assert_eq!(settings_for(&recipe, arguments), given);
+        }
+    }
+
+    #[test]
+    fn yolov7s_spellings_work() {
+        let [theirs, ours] = [
+            "--hyp data/hyp.scratch.custom.yaml --notest --cache-images --adam --save_period 5 --v5-metric",
+            "--hyp custom --noval --cache --optimizer Adam --save-period 5",
+        ];
+        assert_eq!(settings_for(&recipes()[1], theirs.split(' ')), settings_for(&recipes()[1], ours.split(' ')));
     }
 
     #[test]

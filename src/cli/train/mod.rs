@@ -1,5 +1,6 @@
 //! The `train` subcommand.
 
+mod config;
 mod demo;
 mod flags;
 pub mod library;
@@ -14,7 +15,7 @@ use super::download::{ensure_dataset, lacks_dataset};
 use crate::download::Network;
 use crate::error::{Error, Result};
 use crate::report::{self, EpochRow, Step};
-use crate::train::{self, Context, Host, MPI_CURE, Outcome, Resume, Settings, Stop};
+use crate::train::{self, Context, Host, MPI_CURE, Outcome, Resume, Stop};
 use library::Event;
 
 static STOP: Stop = Stop::new(|error| {
@@ -36,14 +37,14 @@ pub fn run(args: Args) -> Result<()> {
 
 fn launch(args: &Args, stop: &Stop, listener: &(dyn Fn(Event) + Sync)) -> Result<Outcome> {
     let launched = Instant::now();
-    args.warn_of_cloud_flags();
+    args.warn_of_ignored_flags();
     let (host, changes) = (Program { network: args.network.network(), listener }, args.changes()?);
     train::with_ranks(|ranks| {
         let context = Context { host: &host, ranks, stop, launched };
         match (&args.resume, &args.config) {
             (Some(path), _) => Resume { path: path.clone(), changes }.run(context),
-            (None, Some(file)) => train::start(context, Settings::load(file)?.with(&changes)?),
-            (None, None) => train::start(context, Settings::default().with(&changes)?),
+            (None, Some(file)) => train::start(context, &config::read(file)?.then(changes)),
+            (None, None) => train::start(context, &changes),
         }
     })
 }

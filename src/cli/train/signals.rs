@@ -11,7 +11,7 @@ const ECHO: Duration = Duration::from_millis(30);
 pub fn save_on_request(stop: &'static Stop) {
     let mut first: Option<Instant> = None;
     let handler = move || match first {
-        None if stop.is_heeded() => {
+        None if stop.has_run_begun() => {
             first = Some(Instant::now());
             stop.request();
             tracing::info!("Saving the run. A second Ctrl-C exits at once.");

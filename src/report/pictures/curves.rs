@@ -8,7 +8,7 @@ use super::canvas::{Align, BLUE, Canvas, Colour, INK, Pen, Rect, blank, class_co
 use super::chart::{Axis, Chart, Series};
 use super::{Album, Drawn, font};
 use crate::metrics::results::{CURVE_POINTS, Curves, Validation};
-use crate::report::{EpochRow, words};
+use crate::report::{Columns, EpochRow, words};
 
 const ORANGE: Colour = [240, 120, 0];
 const GREY: Colour = [176, 184, 196];
@@ -30,10 +30,10 @@ fn footnote(image: &mut RgbImage, text: &str) {
 }
 
 /// `results.png`, with a mark on the `best` row.
-pub fn history(rows: &[EpochRow], best: Option<&EpochRow>) -> Drawn {
+pub fn history(columns: &Columns, rows: &[EpochRow], best: Option<&EpochRow>) -> Drawn {
     let (mut image, area) = sheet(10, 5);
     for (index, column) in [0, 1, 2, 3, 4, 7, 8, 9, 5, 6].into_iter().enumerate() {
-        let point = |row: &EpochRow| Some(((row.epoch + 1) as f64, row.measured(column)?));
+        let point = |row: &EpochRow| Some(((row.epoch + 1) as f64, columns.measured(row, column)?));
         let points: Vec<_> = rows.iter().filter_map(point).collect();
         let x =
             Axis { whole_numbers: true, ticks: 6, ..Axis::around("", rows.iter().map(|row| (row.epoch + 1) as f64)) };
@@ -43,7 +43,7 @@ pub fn history(rows: &[EpochRow], best: Option<&EpochRow>) -> Drawn {
             Series::Line(points, BLUE, 2.0),
             Series::Dots(best.and_then(point).into_iter().collect(), ORANGE, 5.5),
         ];
-        Chart { title: EpochRow::COLUMNS[column], x, y, series, text_size: 19.0 }.draw(&mut image, area(index))?;
+        Chart { title: &columns.names()[column], x, y, series, text_size: 19.0 }.draw(&mut image, area(index))?;
     }
     let best = best.map(|row| format!(" The orange dot is the best, epoch {}.", row.epoch + 1));
     footnote(&mut image, &format!("By epoch.{}", best.unwrap_or_default()));

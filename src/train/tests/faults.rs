@@ -68,7 +68,7 @@ fn validation_without_room_on_the_gpu_moves_to_the_cpu() {
 #[test]
 fn the_automatic_batch_is_the_largest_that_fits() {
     let (lab, spy) = (Lab::new(), Spy::idle());
-    let run = setup::new_run(context(&spy), lab.settings("run", "batch_size: -1")).unwrap().run;
+    let run = setup::new_run(context(&spy), &lab.changes("run", "batch_size: -1")).unwrap().run;
     assert_eq!(run.settings.batch_size, 10);
     spy.lock().room = Some(7 * 64 * 64);
     let backend = spy.watch(run.backend);

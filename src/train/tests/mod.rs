@@ -9,12 +9,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde_yaml::Mapping;
-
 use super::progress::Progress;
+use super::ranks::Ranks;
 use super::resume::Resumed;
 use super::run::Ready;
-use super::{Context, Outcome, Ranks, Resume, Settings, setup};
+use super::{Changes, Context, Outcome, Resume, Settings, phases, setup};
 use crate::checkpoint;
 use crate::data::write_shapes;
 use crate::error::Result;
@@ -23,8 +22,8 @@ use spy::Spy;
 
 /// Batches per epoch.
 const BATCHES: usize = 3;
-const BASE: &str = "{weights: '', cfg: tiny.yaml, imgsz: 64, epochs: 2, batch_size: 4, device: cpu, workers: 1, \
-                    noplots: true, noautoanchor: true}";
+const BASE: &str = "weights: '', cfg: tiny.yaml, imgsz: 64, epochs: 2, batch_size: 4, device: cpu, workers: 1, \
+                    noplots: true, noautoanchor: true";
 
 /// A scratch folder with 10 training and 2 validation images, and the runs made on them.
 struct Lab {
@@ -32,8 +31,8 @@ struct Lab {
     data: PathBuf,
 }
 
-fn changes(yaml: &str) -> Mapping {
-    serde_yaml::from_str(&format!("{{{yaml}}}")).unwrap()
+fn changes(yaml: &str) -> Changes {
+    Changes::parse(&format!("{{{yaml}}}"), "test").unwrap()
 }
 
 fn context(spy: &Spy) -> Context<'_> {
@@ -43,7 +42,7 @@ fn context(spy: &Spy) -> Context<'_> {
 
 fn execute(mut ready: Ready, spy: &Arc<Spy>) -> Result<Outcome> {
     ready.run.backend = spy.watch(ready.run.backend);
-    ready.execute()
+    phases::execute(ready)
 }
 
 impl Lab {
@@ -57,15 +56,18 @@ impl Lab {
         self.folder.path().join(relative)
     }
 
+    fn changes(&self, name: &str, yaml: &str) -> Changes {
+        let place = format!("data: '{}', project: '{}', name: '{name}'", self.data.display(), self.path("").display());
+        changes(BASE).then(changes(&place)).then(changes(yaml))
+    }
+
     fn settings(&self, name: &str, yaml: &str) -> Settings {
-        let (data, project) = (self.data.clone(), Some(self.path("")));
-        let own = Settings { data, project, name: name.into(), ..Settings::default() };
-        own.with(&serde_yaml::from_str(BASE).unwrap()).unwrap().with(&changes(yaml)).unwrap()
+        self.changes(name, yaml).provisional().unwrap()
     }
 
     /// Trains into the folder `name`. `yaml` changes settings.
     fn train(&self, name: &str, yaml: &str, spy: &Arc<Spy>) -> Result<Outcome> {
-        execute(setup::new_run(context(spy), self.settings(name, yaml))?, spy)
+        execute(setup::new_run(context(spy), &self.changes(name, yaml))?, spy)
     }
 
     /// What the spy saw of a run that must succeed.
