@@ -30,6 +30,9 @@ pub enum Optimizer {
     Sgd,
     Adam,
     AdamW,
+    /// Muon and SGD together.
+    #[serde(rename = "MuSGD")]
+    MuSgd,
 }
 
 impl Optimizer {

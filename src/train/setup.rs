@@ -243,7 +243,8 @@ impl Inputs {
             claims.training = need.bytes(images);
         }
         let is_first = feed.is_none();
-        let feed = feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph, recipe.pipeline, claims).into());
+        let feed =
+            feed.unwrap_or_else(|| Feed::new(&self.dataset, &settings, &network.graph, recipe.pipeline, claims).into());
         let run = Run { context, settings, recipe, network, feed, backend, folder: None };
         if is_first {
             report::introduce(&run.about()?);
