@@ -1,4 +1,4 @@
-"""Checks `yolotrain detect` on video with the real ffmpeg and ffprobe on the PATH.
+"""Checks `yolotrain detect` on video and on an RTSP stream of its own, with the real ffmpeg and ffprobe on the PATH.
 
     python scripts/check_video.py target/release/yolotrain
     python scripts/check_video.py target/release/yolotrain yolov5n.pt zebra.jpg zebra --imgsz 192
@@ -9,9 +9,12 @@ model and a picture from tests/fixtures.
 
 import argparse
 import json
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +39,50 @@ def probe(video: Path) -> tuple[Any, ...]:
     command = ["ffprobe", "-v", "error", "-of", "json", "-show_streams", str(video)]
     stream = json.loads(subprocess.check_output(command))["streams"][0]
     return tuple(stream[field] for field in fields)
+
+
+def serve_rtsp(server: socket.socket, photo: Path) -> None:
+    """Plays the photo to one client as H.264 at 30 frames a second, in real time, until the client leaves."""
+    description = "v=0\r\no=- 0 0 IN IP4 127.0.0.1\r\ns=-\r\nt=0 0\r\nm=video 0 RTP/AVP 96\r\n"
+    description += "a=rtpmap:96 H264/90000\r\na=fmtp:96 packetization-mode=1\r\na=control:video\r\n"
+    client = server.accept()[0]
+    requests, method = client.makefile(), ""
+    while method != "PLAY":
+        first, *headers = iter(lambda: requests.readline().strip(), "")
+        method = first.split()[0]
+        body = description if method == "DESCRIBE" else ""
+        reply = ["RTSP/1.0 200 OK", *(line for line in headers if line.startswith(("CSeq", "Transport"))), "Session: 1"]
+        client.sendall("\r\n".join([*reply, f"Content-Length: {len(body)}", "", body]).encode())
+    with client, socket.socket(type=socket.SOCK_DGRAM) as packets:
+        packets.bind(("127.0.0.1", 0))
+        port = packets.getsockname()[1]
+        command = ["ffmpeg", "-nostdin", "-v", "error", "-re", "-loop", "1", "-framerate", "30", "-i", str(photo)]
+        command += ["-s", "320x212", "-pix_fmt", "yuv420p", "-c:v", "libx264", "-tune", "zerolatency", "-f", "rtp"]
+        sender = subprocess.Popen([*command, f"rtp://127.0.0.1:{port}?rtcpport={port}"], stdout=subprocess.DEVNULL)
+        try:
+            while True:
+                packet = packets.recv(65536)
+                is_report = 200 <= packet[1] <= 204
+                client.sendall(b"$" + bytes([is_report]) + len(packet).to_bytes(2, "big") + packet)
+        except OSError:
+            sender.kill()
+            sender.wait()
+
+
+def watch_stream(command: list[Any], photo: Path) -> tuple[int, Any]:
+    """The exit code and the JSON of a `detect` that gets Ctrl-C after ten frames."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        serving = threading.Thread(target=serve_rtsp, args=(server, photo), daemon=True)
+        serving.start()
+        address = f"rtsp://user:secret@127.0.0.1:{server.getsockname()[1]}/live"
+        detect = subprocess.Popen([*command, "--source", address], stdout=subprocess.PIPE, text=True)
+        assert detect.stdout
+        start = "".join(detect.stdout.readline() for _ in range(11))
+        detect.send_signal(signal.SIGINT)
+        found = json.loads(start + detect.stdout.read())
+        code = detect.wait()
+        serving.join(5)
+        return code, found
 
 
 def main() -> int:
@@ -65,8 +112,8 @@ def main() -> int:
 
         command = [args.binary.resolve(), "detect", "--weights", args.weights, "--imgsz", args.imgsz, "--device", "cpu"]
         command += ["--project", folder, "--json", "--vid-stride", "2"]
-        command += ["--source", plain, broken, turned, sound]
-        found = json.loads(subprocess.check_output(command))
+        found = json.loads(subprocess.check_output([*command, "--source", plain, broken, turned, sound]))
+        code, live = watch_stream(command, args.photo)
         frames = found["images"]
         checks = {
             "frames taken": ([frame["frame"] for frame in frames], [1, 3, 5] * 2),
@@ -78,6 +125,10 @@ def main() -> int:
                 (322, 214, "15000/1001", "3"),
             ),
             "upright output": (probe(folder / "exp/turned.mp4")[:2], (320, 212)),
+            "stream ended by Ctrl-C": ((code, len(live["images"]) >= 10, live["skipped"]), (0, True, [])),
+            "class found in the stream": ({f["detections"][0]["name"] for f in live["images"]}, {args.name}),
+            "password left out": ("secret" in json.dumps(live), False),
+            "stream recorded": (probe(folder / "exp2/stream.mp4")[:2], (320, 212)),
         }
     for claim, (got, wanted) in checks.items():
         print(f"PASS {claim}" if got == wanted else f"FAIL {claim}: {got}")

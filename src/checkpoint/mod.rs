@@ -9,9 +9,12 @@ mod record;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+
+pub use usage::Usage;
 
 use crate::error::{Error, Result};
 use crate::families::Spec;

@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|cause| Error::writing(&output, cause))?;
     }
     checkpoint.save(&output)?;
-    let (classes, items) = (checkpoint.names.len(), checkpoint.weights.len());
-    say!("Wrote {}: {classes} classes, {items} items; {}", output.display(), model::Summary::of(&graph));
+    let (classes, items) = (crate::report::counted(checkpoint.names.len(), "class"), checkpoint.weights.len());
+    say!("Wrote {}: {classes}, {items} items; {}", output.display(), model::Summary::of(&graph));
     Ok(())
 }

@@ -33,7 +33,6 @@ impl Table for Detect {
     const FLAGS: &[(&str, bool, &str)] = &[
         DNN,
         NAMES,
-        ("view-img", false, "this program opens no window; look at the pictures in the run folder"),
         ("visualize", false, "feature maps are not drawn; export to ONNX to look inside the network"),
         (
             "update",

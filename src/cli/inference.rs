@@ -1,12 +1,16 @@
-//! The flags that `val` and `detect` share, and the model that they name.
+//! The flags that `val`, `detect` and `label` share, and the model that they name.
 
 use std::path::{Path, PathBuf};
 
 use super::devices::DeviceFlags;
 use super::download::NetworkArgs;
+use crate::checkpoint::Usage;
+use crate::data::Pipeline;
 use crate::error::{Error, Result};
-use crate::predict::{self, Backend, Model};
-use crate::{checkpoint, model};
+use crate::metrics::Rules;
+use crate::predict::{self, Backend, DetectorOptions, Model};
+use crate::report::counted;
+use crate::{checkpoint, families, model};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct InferenceFlags {
@@ -37,8 +41,69 @@ pub struct Loaded {
     pub names: Vec<String>,
     /// The device and precision, in words.
     pub device: String,
-    /// The file and the model's size, in words.
-    pub description: String,
+    pub rules: Rules,
+    /// How validation loads its images.
+    pub pipeline: Pipeline,
+    /// An ensemble has its first member's, but no threshold.
+    pub usage: Usage,
+    /// The file and the size of each member.
+    members: Vec<(PathBuf, model::Summary)>,
+}
+
+/// The value of `--conf-thres`.
+#[derive(Clone, Copy, Debug)]
+pub enum Threshold {
+    Given(f32),
+    /// The one that the model records.
+    Best,
+}
+
+impl std::str::FromStr for Threshold {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.eq_ignore_ascii_case("best") {
+            true => Ok(Self::Best),
+            false => fraction(text).map(Self::Given).map_err(|_| "use a number from 0 to 1, such as 0.25, or `best`"),
+        }
+    }
+}
+
+impl Loaded {
+    /// The size to use if none is given.
+    pub fn imgsz(&self) -> usize {
+        self.detector_options().imgsz
+    }
+
+    pub fn detector_options(&self) -> DetectorOptions {
+        DetectorOptions::suiting(self.rules, &self.usage)
+    }
+
+    pub fn threshold(&self, given: Threshold) -> Result<f32> {
+        match given {
+            Threshold::Given(value) => Ok(value),
+            Threshold::Best => self.usage.conf_thres.ok_or_else(|| {
+                Error::input(format!(
+                    "--conf-thres best: {} records none, as only a finished run's best.mpk does, used alone and with \
+                     its usual head; give a number, such as the one that `yolotrain val` advises",
+                    self.members[0].0.display()
+                ))
+            }),
+        }
+    }
+
+    /// The files, and the model's size and cost at `imgsz`, in words.
+    pub fn describe(&self, imgsz: usize) -> String {
+        let member = |(path, summary): &(PathBuf, model::Summary)| format!("{}: {summary}", path.display());
+        let _ = imgsz;
+        self.members.iter().map(member).collect::<Vec<_>>().join("; ")
+    }
+
+    /// The arguments that load it again.
+    pub fn flags(&self) -> Vec<String> {
+        let files = self.members.iter().map(|(path, _)| path.to_string_lossy().into_owned());
+        std::iter::once("--weights".to_owned()).chain(files).collect()
+    }
 }
 
 impl InferenceFlags {
@@ -55,8 +120,8 @@ impl InferenceFlags {
             let (first, other) = (self.weights[0].display(), argument.display());
             if member.names.len() != ensemble.names.len() {
                 return Err(Error::input(format!(
-                    "{first} has {} classes and {other} has {}; join only models of the same classes",
-                    ensemble.names.len(),
+                    "{first} has {} and {other} has {}; join only models of the same classes",
+                    counted(ensemble.names.len(), "class"),
                     member.names.len()
                 )));
             } else if member.names != ensemble.names {
@@ -64,7 +129,8 @@ impl InferenceFlags {
                     "{other} has other class names than {first}, whose names are used; they are matched by index"
                 );
             }
-            ensemble.description += &format!("; {}", member.description);
+            ensemble.members.extend(member.members);
+            ensemble.usage.conf_thres = None;
             ensemble.model = ensemble.model.join(member.model);
         }
         Ok(ensemble)
@@ -76,10 +142,14 @@ impl InferenceFlags {
         let graph = model::graph(&checkpoint.spec, path.display())?;
         model::check_weights(&graph, &checkpoint.weights, path.display())?;
         let backend = Backend::open(&self.device.request(), &checkpoint.spec, self.half, !self.no_matrix)?;
+        let recipe = families::recipe(&checkpoint.spec);
         Ok(Loaded {
             model: backend.load(&graph, &checkpoint.weights)?,
             device: backend.to_string(),
-            description: format!("{}: {}", path.display(), model::Summary::of(&graph)),
+            rules: recipe.rules,
+            pipeline: recipe.pipeline,
+            usage: Usage::default(),
+            members: vec![(path, model::Summary::of(&graph))],
             names: checkpoint.names,
         })
     }

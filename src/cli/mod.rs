@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod compare;
 mod completions;
 mod convert;
 mod detect;
@@ -11,6 +12,7 @@ mod download;
 mod export;
 mod ignored;
 mod inference;
+mod label;
 mod output;
 mod stdout;
 #[cfg(test)]
@@ -50,6 +52,10 @@ enum Command {
     Val(val::Args),
     /// Find objects in pictures and videos
     Detect(detect::Args),
+    /// Pre-label new photos with a model, for a person to correct
+    Label(label::Args),
+    /// Put runs side by side: figures, settings and curves
+    Compare(compare::Args),
     /// Write a model as ONNX or safetensors
     Export(export::Args),
     /// Turn a YOLOv5 .pt file into a .mpk file
@@ -74,6 +80,8 @@ impl Command {
             Self::Train(args) => train::run(*args),
             Self::Val(args) => val::run(args),
             Self::Detect(args) => detect::run(args),
+            Self::Label(args) => label::run(args),
+            Self::Compare(args) => compare::run(args),
             Self::Export(args) => export::run(args),
             Self::Convert(args) => convert::run(args),
             Self::Check(args) => check::run(args),

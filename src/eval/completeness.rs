@@ -42,6 +42,15 @@ impl Job<'_> {
                 "{missing} of {count} validation images could not be read, so the figures leave them out"
             ));
         }
+        if let Some(classes) = &self.settings.classes {
+            let mut unknown = self.set.source.split.class_counts(self.names.len());
+            classes.iter().flatten().for_each(|&class| unknown[class as usize] = 0);
+            let unknown: Vec<_> = self.names.iter().zip(unknown).filter(|&(_, labels)| labels > 0).collect();
+            if !unknown.is_empty() {
+                let names = crate::report::some_of(unknown.iter().map(|(name, _)| name));
+                cautions.push(format!("the model does not know {names}, so the means count a 0 for each"));
+            }
+        }
         // At a threshold near 0 most images fill the cap with noise, whose loss hardly moves the figures.
         let max_det = self.settings.max_det;
         let bitten =

@@ -8,7 +8,7 @@ use crate::loss::Sums;
 use crate::metrics::results::Speed;
 
 /// About 7 KB at 300 detections, so a split of any usual size fits in memory.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(from = "Packed", into = "Packed")]
 pub(super) struct Found {
     /// An index into the set's batches.

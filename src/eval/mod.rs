@@ -3,18 +3,23 @@
 //! [`Job::run`] finds each image's detections, on many threads and perhaps on many ranks. All else is worked out from
 //! those [`Findings`] in one fixed order, so the results depend on neither count.
 
+mod classes;
 mod completeness;
 mod findings;
 mod gallery;
 mod outputs;
+mod rehearsal;
 mod workers;
 
+pub use classes::match_by_name;
 pub use completeness::{USUAL_MAX_DET, max_det_for};
 pub use findings::Findings;
+pub use outputs::MetricsFile;
 
 use crate::data::ValSet;
 use crate::error::Result;
 use crate::files::run_folder::RunFolder;
+use crate::geometry::{Detection, NmsSettings};
 use crate::loss::{Criterion, Sums};
 use crate::metrics::results::Validation;
 use crate::metrics::{Rules, Tally};
@@ -29,6 +34,8 @@ pub struct Settings {
     pub max_det: usize,
     /// Every detection counts as class 0.
     pub single_cls: bool,
+    /// The dataset's class for each of the model's, if they are not the same. Detections without one are dropped.
+    pub classes: Option<Vec<Option<u32>>>,
     /// Join three scaled and mirrored passes.
     pub augment: bool,
     pub threads: usize,
@@ -52,10 +59,33 @@ impl Settings {
             iou_thres: rules.validation_iou(),
             max_det: USUAL_MAX_DET,
             single_cls: false,
+            classes: None,
             augment: false,
             threads,
             loss: None,
         }
+    }
+
+    fn nms(&self) -> NmsSettings {
+        let known = |classes: &Vec<Option<u32>>| (0..).zip(classes).filter_map(|(own, it)| it.map(|_| own)).collect();
+        NmsSettings {
+            conf: self.conf_thres,
+            iou: self.iou_thres,
+            max_det: self.max_det,
+            multi_label: true,
+            agnostic: self.single_cls,
+            classes: self.classes.as_ref().map(known),
+        }
+    }
+
+    /// With the dataset's class in place of the model's.
+    fn in_dataset<S>(&self, found: Detection<S>) -> Option<Detection<S>> {
+        let class = match &self.classes {
+            _ if self.single_cls => 0,
+            Some(classes) => classes[found.class as usize]?,
+            None => found.class,
+        };
+        Some(Detection { class, ..found })
     }
 }
 
@@ -73,6 +103,8 @@ impl Shard {
 /// What a final validation gives besides `metrics.json`.
 #[derive(Clone, Debug, Default)]
 pub struct Outputs {
+    /// The arguments that make `detect` load the model, for the command that the report advises.
+    pub model_flags: Vec<String>,
     /// Gather the pictures that a report shows.
     pub gallery: bool,
     /// The weights' file stem, to write `STEM_predictions.json`.
@@ -83,7 +115,7 @@ pub struct Outputs {
     pub save_conf: bool,
 }
 
-/// One validation. Unless `settings.single_cls`, the model has a class for each of `names`.
+/// One validation. Unless `settings` map its classes, the model has a class for each of `names`.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub model: &'a Model,
@@ -106,13 +138,15 @@ impl Job<'_> {
         }
     }
 
-    /// The final results: [`Self::summarize`], the gallery, COCO's figures, and the files in `folder`.
+    /// The final results: [`Self::summarize`], what `detect` delivers, the gallery, COCO's figures, and the files in `folder`.
     pub fn conclude(&self, findings: &Findings, folder: &RunFolder, wanted: &Outputs) -> Result<Validation> {
         let split = &self.set.source.split;
         let mut results = self.summarize(findings);
+        let (delivery, rehearsed) = self.rehearse(&wanted.model_flags)?;
         if wanted.gallery {
-            results.gallery = gallery::gather(self.set, findings, results.rules, results.best_confidence as f32);
+            results.gallery = gallery::gather(self.set, results.rules, findings, &rehearsed, delivery.confidence);
         }
+        results.delivery = Some(delivery);
         // A fault in the annotation file must not cost the rest of the report.
         results.coco = outputs::coco_figures(split, findings).unwrap_or_else(|error| {
             tracing::warn!("COCO's figures are left out: {error}");

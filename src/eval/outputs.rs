@@ -9,15 +9,15 @@ use crate::data::{ImageId, Split};
 use crate::error::Result;
 use crate::files::atomic;
 use crate::files::run_folder::RunFolder;
-use crate::metrics::Rules;
 use crate::metrics::coco::{self, Prediction, Truth};
 use crate::metrics::results::{COCO_FIGURES, CocoFigures, Metrics, Validation};
+use crate::metrics::{Counts, Delivery, Rules};
 use crate::predict::LabelFolder;
 use crate::predict::files::{distinct_stems, rounded};
 
-/// Times are left out, so that equal runs write equal files.
+/// `metrics.json`. Times are left out, so that equal runs write equal files.
 #[derive(Serialize)]
-struct MetricsFile<'a> {
+pub struct MetricsFile<'a> {
     #[serde(flatten)]
     metrics: Metrics,
     definition: Rules,
@@ -28,6 +28,56 @@ struct MetricsFile<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     coco: Option<ByKey>,
     classes: Vec<ClassEntry<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detect: Option<DetectEntry<'a>>,
+}
+
+#[derive(Serialize)]
+struct DetectEntry<'a> {
+    conf_thres: f64,
+    images: usize,
+    #[serde(flatten)]
+    counts: CountsEntry,
+    classes: Vec<DetectClassEntry<'a>>,
+}
+
+#[derive(Serialize)]
+struct DetectClassEntry<'a> {
+    class: usize,
+    name: &'a str,
+    #[serde(flatten)]
+    counts: CountsEntry,
+    best_conf_thres: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct CountsEntry {
+    found: usize,
+    missed: usize,
+    false_alarms: usize,
+    precision: Option<f64>,
+    recall: Option<f64>,
+}
+
+impl From<Counts> for CountsEntry {
+    fn from(counts: Counts) -> Self {
+        let Counts { found, missed, false_alarms } = counts;
+        Self { found, missed, false_alarms, precision: counts.precision(), recall: counts.recall() }
+    }
+}
+
+impl<'a> DetectEntry<'a> {
+    fn of(delivery: &Delivery, names: &'a [String]) -> Self {
+        let classes = delivery.classes.iter().enumerate().filter(|(_, own)| own.counts != Counts::default());
+        let classes = classes.map(|(class, own)| DetectClassEntry {
+            class,
+            name: &names[class],
+            counts: own.counts.into(),
+            best_conf_thres: own.best_confidence,
+        });
+        let (conf_thres, images) = (delivery.confidence, delivery.scored.images);
+        Self { conf_thres, images, counts: delivery.counts.into(), classes: classes.collect() }
+    }
 }
 
 #[derive(Serialize)]
@@ -48,26 +98,32 @@ impl Serialize for ByKey {
     }
 }
 
+impl<'a> MetricsFile<'a> {
+    pub fn of(results: &'a Validation) -> Self {
+        let classes = results.classes.iter().map(|result| ClassEntry {
+            class: result.class,
+            name: &results.names[result.class],
+            images: result.images,
+            instances: result.instances,
+            metrics: result.metrics,
+        });
+        Self {
+            metrics: results.metrics,
+            definition: results.rules,
+            fitness: results.rules.fitness(&results.metrics),
+            best_confidence: results.best_confidence,
+            images: results.images,
+            instances: results.instances,
+            coco: results.coco.map(ByKey),
+            classes: classes.collect(),
+            detect: results.delivery.as_ref().map(|delivery| DetectEntry::of(delivery, &results.names)),
+        }
+    }
+}
+
 pub fn write_metrics(path: &Path, results: &Validation) -> Result<()> {
-    let classes = results.classes.iter().map(|result| ClassEntry {
-        class: result.class,
-        name: &results.names[result.class],
-        images: result.images,
-        instances: result.instances,
-        metrics: result.metrics,
-    });
-    let file = MetricsFile {
-        metrics: results.metrics,
-        definition: results.rules,
-        fitness: results.rules.fitness(&results.metrics),
-        best_confidence: results.best_confidence,
-        images: results.images,
-        instances: results.instances,
-        coco: results.coco.map(ByKey),
-        classes: classes.collect(),
-    };
     atomic::replace(path, |out| {
-        serde_json::to_writer_pretty(&mut *out, &file)?;
+        serde_json::to_writer_pretty(&mut *out, &MetricsFile::of(results))?;
         writeln!(out)
     })
 }

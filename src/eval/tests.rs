@@ -168,7 +168,8 @@ fn the_gallery_shows_the_first_batches_and_the_worst_images_first() {
     let bench = Bench::new();
     let model = bench.model(false, false);
     let findings = bench.job(&model).run(Shard::ALL, &AtomicBool::new(false), &|_, _| ()).unwrap();
-    let gallery = gallery::gather(&bench.set, &findings, Rules::Yolov5, 0.5);
+    let (_, rehearsed) = bench.job(&model).rehearse(&[]).unwrap();
+    let gallery = gallery::gather(&bench.set, Rules::Yolov5, &findings, &rehearsed, 0.5);
     assert_eq!(gallery.batches.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 3]);
     let faults = |marks: &[crate::metrics::results::Mark]| marks.iter().filter(|mark| !mark.matched).count();
     let misses: Vec<usize> = gallery.misses.iter().map(|picture| faults(&picture.labels)).collect();

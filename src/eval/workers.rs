@@ -13,7 +13,7 @@ use super::findings::{Findings, Found};
 use super::{Job, Shard};
 use crate::data::ValImage;
 use crate::error::{Error, ErrorKind, Result};
-use crate::geometry::{Detection, Kept, Label, NmsSettings, Size};
+use crate::geometry::{Detection, Kept, Label, Size};
 use crate::metrics::Rules;
 use crate::net::batch::Images;
 use crate::predict::{self, Output};
@@ -117,22 +117,13 @@ impl Job<'_> {
     /// Turns one image's logits into what is kept of it.
     fn read(&self, batch: usize, image: &ValImage, output: &Output) -> Found {
         let settings = self.settings;
-        let nms = NmsSettings {
-            conf: settings.conf_thres,
-            iou: settings.iou_thres,
-            max_det: settings.max_det,
-            multi_label: true,
-            agnostic: settings.single_cls,
-            classes: None,
-        };
         let restore = |rect| match settings.rules {
             Rules::Yolov5 => image.letterbox.to_original(rect),
             Rules::Ultralytics => image.letterbox.to_original_unclipped(rect),
         };
-        let Kept { detections, cut } = self.model.detections(output, &nms);
-        let detections = detections.iter().map(|found| {
-            let class = if settings.single_cls { 0 } else { found.class };
-            Detection { rect: restore(found.rect), score: found.score, class }
+        let Kept { detections, cut } = self.model.detections(output, &settings.nms());
+        let detections = (detections.into_iter()).filter_map(|Detection { rect, score, class }| {
+            settings.in_dataset(Detection { rect: restore(rect), score, class })
         });
         let labels = image.labels.iter().map(|label| Label { rect: restore(label.rect), class: label.class });
         let loss = (settings.loss.as_ref())

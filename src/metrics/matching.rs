@@ -5,8 +5,8 @@ use crate::geometry::{Detection, Label, Original};
 use crate::metrics::results::Confusion;
 
 const IOU_THRESHOLDS: [f32; THRESHOLDS] = [0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95];
-const CONFUSION_CONFIDENCE: f32 = 0.25;
-const CONFUSION_IOU: f32 = 0.45;
+/// Both trainers pair at 0.45 here. The matrix would then disagree with the precision and recall beside it.
+const CONFUSION_IOU: f32 = IOU_THRESHOLDS[0];
 
 /// The index of the label that a detection overlaps most, and their IoU.
 fn closest(detection: &Detection<Original>, labels: &[Label<Original>], any_class: bool) -> Option<(usize, f32)> {
@@ -90,7 +90,7 @@ fn partners(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Or
     match rules {
         // Each detection keeps its closest label, then each label its closest detection.
         Rules::Yolov5 => {
-            let mut best = vec![CONFUSION_IOU; labels.len()];
+            let mut best = vec![CONFUSION_IOU.next_down(); labels.len()];
             for (index, detection) in detections.iter().enumerate() {
                 if let Some((label, iou)) = closest(detection, labels, true).filter(|&(label, iou)| iou > best[label]) {
                     (partners[label], best[label]) = (Some(index), iou);
@@ -98,8 +98,7 @@ fn partners(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Or
             }
         }
         Rules::Ultralytics => {
-            let least = CONFUSION_IOU.next_up();
-            let taken = take_free(&choices(detections, labels, true, least), labels.len(), least);
+            let taken = take_free(&choices(detections, labels, true, CONFUSION_IOU), labels.len(), CONFUSION_IOU);
             for (index, label) in taken.into_iter().enumerate() {
                 label.into_iter().for_each(|label| partners[label] = Some(index));
             }
@@ -115,7 +114,7 @@ pub fn add_confusions(
     detections: &[Detection<Original>],
     labels: &[Label<Original>],
 ) {
-    let detections = &detections[..detections.partition_point(|detection| detection.score > CONFUSION_CONFIDENCE)];
+    let detections = &detections[..detections.partition_point(|detection| detection.score > confusion.confidence)];
     let background = confusion.classes;
     let mut count = |predicted: usize, actual: usize| *confusion.counts.entry((predicted, actual)).or_default() += 1;
     let mut spare = vec![true; detections.len()];
@@ -145,7 +144,7 @@ mod tests {
     }
 
     fn confusions(rules: Rules, detections: &[Detection<Original>], labels: &[Label<Original>]) -> Vec<u32> {
-        let mut confusion = Confusion { classes: 2, ..Confusion::default() };
+        let mut confusion = Confusion { classes: 2, confidence: 0.25, ..Confusion::default() };
         add_confusions(rules, &mut confusion, detections, labels);
         (0..9).map(|at| confusion.counts.get(&(at / 3, at % 3)).copied().unwrap_or(0)).collect()
     }

@@ -2,11 +2,13 @@
 //! [`Rules`], and COCO's twelve figures by its own.
 
 pub mod coco;
+mod delivery;
 mod matching;
 mod precision;
 pub mod results;
 mod rules;
 
+pub use delivery::{Counts, Delivery, above};
 pub use matching::{pairs, true_positives};
 use precision::{ClassCurves, Scored};
 pub use rules::Rules;
@@ -16,6 +18,7 @@ use crate::metrics::results::{CURVE_POINTS, ClassResult, Confusion, Curves, Metr
 
 /// The number of IoU thresholds: 0.5, 0.55 ... 0.95.
 const THRESHOLDS: usize = 10;
+const CONFUSION_CONFIDENCE: f32 = 0.25;
 
 /// Gathers images, then scores them. Their order only matters between detections of equal confidence.
 pub struct Tally {
@@ -34,8 +37,14 @@ struct ClassTally {
 
 impl Tally {
     pub fn new(classes: usize, rules: Rules) -> Self {
-        let confusion = Confusion { classes, ..Confusion::default() };
+        let confusion = Confusion { classes, confidence: CONFUSION_CONFIDENCE, ..Confusion::default() };
         Self { rules, images: 0, classes: vec![ClassTally::default(); classes], confusion }
+    }
+
+    /// With another confidence than 0.25 for the confusion matrix.
+    fn confusing_above(mut self, confidence: f32) -> Self {
+        self.confusion.confidence = confidence;
+        self
     }
 
     /// Adds one image. Its detections come most confident first.

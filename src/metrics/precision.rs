@@ -118,13 +118,17 @@ fn interpolate(x: f64, axis: &[f64], values: &[f64]) -> Option<f64> {
     })
 }
 
-/// The class-mean F1, smoothed by a 101-wide box with repeated edges, and the index of its first maximum.
+/// The [`smoothed_peak`] of the class-mean F1.
 pub fn best_f1(classes: &[ClassCurves]) -> (Vec<f64>, usize) {
-    const REACH: usize = 50;
     let mean = |point: usize| classes.iter().map(|class| class.f1[point]).sum::<f64>() / classes.len().max(1) as f64;
-    let mean: Vec<f64> = (0..CURVE_POINTS).map(mean).collect();
+    smoothed_peak(&(0..CURVE_POINTS).map(mean).collect::<Vec<_>>())
+}
+
+/// A curve smoothed by a 101-wide box with repeated edges, and the index of its first maximum.
+pub fn smoothed_peak(curve: &[f64]) -> (Vec<f64>, usize) {
+    const REACH: usize = 50;
     let smooth = |point: usize| {
-        let window = (point..=point + 2 * REACH).map(|at| mean[at.saturating_sub(REACH).min(CURVE_POINTS - 1)]);
+        let window = (point..=point + 2 * REACH).map(|at| curve[at.saturating_sub(REACH).min(CURVE_POINTS - 1)]);
         window.sum::<f64>() / (2 * REACH + 1) as f64
     };
     let smooth: Vec<f64> = (0..CURVE_POINTS).map(smooth).collect();

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::Rules;
+use super::{Delivery, Rules};
 use crate::net::engine::Losses;
 
 /// Each curve has this many points. Point `i` lies at `i / 999`.
@@ -62,6 +62,8 @@ pub struct ClassResult {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Confusion {
     pub classes: usize,
+    /// Detections count if they exceed this.
+    pub confidence: f32,
     /// By predicted and true class. Pairs that never occur are left out, since with many classes most do not.
     pub counts: BTreeMap<(usize, usize), u32>,
 }
@@ -96,9 +98,9 @@ pub struct Picture {
 pub struct Gallery {
     /// Up to 16 images from each of the first three batches, with detections over confidence 0.25.
     pub batches: Vec<Vec<Picture>>,
-    /// The images with the most missed labels at the best confidence, worst first.
+    /// The images with the most labels that `detect` misses at its best threshold, worst first.
     pub misses: Vec<Picture>,
-    /// The images with the most false alarms at the best confidence, worst first.
+    /// The images with the most false alarms there, worst first.
     pub false_alarms: Vec<Picture>,
 }
 
@@ -148,6 +150,8 @@ pub struct Validation {
     /// Means over batches. Zeros unless they were asked for.
     pub losses: Losses,
     pub speed: Speed,
+    /// What `detect` makes of the same images. Only a final validation has it.
+    pub delivery: Option<Delivery>,
     /// Empty unless it was asked for.
     pub gallery: Gallery,
     /// Only with COCO annotations.

@@ -25,6 +25,13 @@ impl Rules {
         }
     }
 
+    pub fn author(self) -> &'static str {
+        match self {
+            Self::Yolov5 => "YOLOv5",
+            Self::Ultralytics => "Ultralytics",
+        }
+    }
+
     /// Completes "mAP is by ...".
     pub fn definition(self) -> &'static str {
         match self {

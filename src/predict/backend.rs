@@ -57,7 +57,7 @@ impl Backend {
 impl std::fmt::Display for Backend {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Cpu(CpuBackend::NdArray) => f.write_str("CPU (ndarray), f32"),
+            Self::Cpu(CpuBackend::NdArray) => f.write_str("CPU, f32"),
             Self::Cpu(CpuBackend::Flex) => f.write_str("CPU (flex), f32"),
             Self::Gpu(kernels) => write!(f, "{}, {}", kernels.gpu().description, kernels.path()),
         }

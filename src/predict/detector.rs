@@ -5,13 +5,13 @@ use std::sync::Once;
 
 use image::RgbImage;
 
-use super::{Backend, Model};
-use crate::data::{letterbox_image, load_image};
+use super::{Backend, Finder, Model};
+use crate::data::load_image;
 use crate::device::Request;
 use crate::error::{Error, Result};
-use crate::geometry::{self, Letterbox, NmsSettings, Original, Size};
-use crate::net::batch::Images;
-use crate::{checkpoint, model};
+use crate::geometry::{self, NmsSettings, Original, Size};
+use crate::metrics::Rules;
+use crate::{checkpoint, families, model};
 
 const MAX_IMAGE_SIZE: usize = 8192;
 
@@ -55,6 +55,20 @@ impl Default for DetectorOptions {
     }
 }
 
+impl DetectorOptions {
+    /// The defaults that `yolotrain detect` has for this model: the size that it was trained at, if it records that,
+    /// and its family's `iou_thres`.
+    pub fn for_weights(weights: impl AsRef<Path>) -> Result<Self> {
+        let checkpoint = checkpoint::load(weights.as_ref())?;
+        Ok(Self::suiting(families::recipe(&checkpoint.spec).rules, &checkpoint::Usage::default()))
+    }
+
+    pub(crate) fn suiting(rules: Rules, usage: &checkpoint::Usage) -> Self {
+        let usual = Self::default();
+        Self { imgsz: usage.imgsz.unwrap_or(usual.imgsz), iou_thres: rules.detection_iou(), ..usual }
+    }
+}
+
 /// One object in an image.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
@@ -83,10 +97,7 @@ pub struct Detection {
 pub struct Detector {
     model: Model,
     names: Vec<String>,
-    /// Images are scaled to fit into this.
-    bounds: Size,
-    augment: bool,
-    nms: NmsSettings,
+    finder: Finder,
     told_of_cap: Once,
 }
 
@@ -99,11 +110,23 @@ impl Detector {
         model::check_weights(&graph, &checkpoint.weights, path.display())?;
         let request = Request { device: options.device.clone(), ..Request::default() };
         let model = Backend::open(&request, &checkpoint.spec, options.half, true)?.load(&graph, &checkpoint.weights)?;
-        Self::new(model, checkpoint.names, options, Size::square(options.imgsz))
+        Self::new(
+            model,
+            checkpoint.names,
+            families::recipe(&checkpoint.spec).rules,
+            options,
+            Size::square(options.imgsz),
+        )
     }
 
     /// `bounds` takes the place of `options.imgsz`.
-    pub(crate) fn new(model: Model, names: Vec<String>, options: &DetectorOptions, bounds: Size) -> Result<Self> {
+    pub(crate) fn new(
+        model: Model,
+        names: Vec<String>,
+        rules: Rules,
+        options: &DetectorOptions,
+        bounds: Size,
+    ) -> Result<Self> {
         for (name, value) in [("conf_thres", options.conf_thres), ("iou_thres", options.iou_thres)] {
             if !(0.0..=1.0).contains(&value) {
                 return Err(Error::input(format!("{name} is {value}; use a number from 0 to 1")));
@@ -123,14 +146,8 @@ impl Detector {
         };
         let width = fit_image_size(bounds.width, &model)?;
         let height = if bounds.height == bounds.width { width } else { fit_image_size(bounds.height, &model)? };
-        Ok(Self {
-            bounds: Size::new(width, height),
-            model,
-            names,
-            augment: options.augment,
-            nms,
-            told_of_cap: Once::new(),
-        })
+        let finder = Finder { rules, bounds: Size::new(width, height), augment: options.augment, nms };
+        Ok(Self { model, names, finder, told_of_cap: Once::new() })
     }
 
     /// The name of each class, by index.
@@ -156,7 +173,7 @@ impl Detector {
     fn detect(&self, image: &RgbImage) -> Result<Vec<Detection>> {
         let (found, capped) = self.find(image)?;
         if capped {
-            let max_det = self.nms.max_det;
+            let max_det = self.finder.nms.max_det;
             self.told_of_cap
                 .call_once(|| tracing::warn!("an image has more detections than max_det {max_det} allows; raise it"));
         }
@@ -165,17 +182,7 @@ impl Detector {
 
     /// The detections, and whether a cap left any out.
     pub(super) fn find(&self, image: &RgbImage) -> Result<(Vec<geometry::Detection<Original>>, bool)> {
-        let original = Size::new(image.width() as usize, image.height() as usize);
-        let letterbox = Letterbox::for_detection(original, self.bounds, self.model.size_multiple());
-        let Size { width, height } = letterbox.input;
-        let images = Images { count: 1, height, width, pixels: letterbox_image(image, &letterbox) };
-        let outputs = self.model.run(&images, self.augment)?;
-        let restore = |geometry::Detection { rect, score, class }| {
-            let rect = letterbox.to_original(rect).map(f32::round_ties_even, f32::round_ties_even);
-            geometry::Detection { rect, score, class }
-        };
-        let kept = self.model.detections(&outputs[0], &self.nms);
-        Ok((kept.detections.into_iter().map(restore).collect(), kept.cut.is_some()))
+        self.finder.find(&self.model, image)
     }
 
     pub(super) fn describe(&self, found: &[geometry::Detection<Original>]) -> Vec<Detection> {

@@ -29,6 +29,37 @@ pub fn distinct_stems<'a>(paths: impl Iterator<Item = &'a Path>) -> Vec<String> 
     stems.into_iter().map(distinct).collect()
 }
 
+/// The stems that a run has given out.
+#[derive(Default)]
+pub struct Stems {
+    /// In lower case, each with the last number that a repeat of it got.
+    taken: HashMap<String, usize>,
+}
+
+impl Stems {
+    pub fn of(stems: &[String]) -> Self {
+        Self { taken: stems.iter().map(|stem| (stem.to_lowercase(), 1)).collect() }
+    }
+
+    pub fn has(&self, stem: &str) -> bool {
+        self.taken.contains_key(&stem.to_lowercase())
+    }
+
+    /// A stem for a file that was not known ahead. It is not that of an earlier file, nor of a crop such as `STEM.2`.
+    pub fn next(&mut self, path: &Path) -> String {
+        let own = path.file_stem().unwrap_or_default().to_string_lossy();
+        let is_crop = own.rsplit_once('.').is_some_and(|(stem, end)| self.has(stem) && end.parse::<usize>().is_ok());
+        let mut stem = own.to_string();
+        while self.has(&stem) || (is_crop && stem == own) {
+            let number = self.taken.entry(own.to_lowercase()).or_insert(1);
+            *number += 1;
+            stem = format!("{own}_{number}");
+        }
+        self.taken.insert(stem.to_lowercase(), 1);
+        stem
+    }
+}
+
 /// For each of the distinct `stems`, what its frames' names start with if it `is_video`, and else itself.
 /// Frame 1 of `a.mp4` is `a_1`, unless there is an image such as `a_7.jpg`. Then it is `a_frame_1`.
 pub fn frame_prefixes(stems: &[String], is_video: impl Fn(usize) -> bool) -> Vec<String> {
@@ -92,6 +123,13 @@ mod tests {
     fn repeated_stems_are_numbered_without_taking_another_files_name() {
         let paths = ["a/x.jpg", "b/X.png", "x_2.jpg", "x.bmp", "y.1.jpg"].map(Path::new);
         assert_eq!(distinct_stems(paths.into_iter()), ["x", "X_3", "x_2", "x_4", "y.1"]);
+    }
+
+    #[test]
+    fn stems_that_come_one_by_one_stay_apart() {
+        let mut stems = Stems::default();
+        let given = ["x.jpg", "x_2.jpg", "b/X.png", "x.2.jpg", "x_3.jpg"].map(|path| stems.next(Path::new(path)));
+        assert_eq!(given, ["x", "x_2", "X_3", "x.2_2", "x_3_2"]);
     }
 
     #[test]

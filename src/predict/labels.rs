@@ -15,7 +15,8 @@ use super::files::{file_name, rounded, write_file};
 use crate::error::{Error, Result};
 use crate::files::atomic;
 use crate::files::run_folder::RunFolder;
-use crate::geometry::{Detection, Original, Size};
+use crate::geometry::{Detection, Original, Rect, Size};
+use crate::report::counted;
 
 const LEDGER: &str = ".labels-written";
 
@@ -78,14 +79,8 @@ impl LabelFolder {
         if detections.is_empty() {
             return Ok(());
         }
-        let row = |detection: &Detection<Original>| {
-            let values = detection
-                .rect
-                .normalised(size)
-                .xywh()
-                .into_iter()
-                .chain(self.with_confidence.then_some(detection.score));
-            values.fold(detection.class.to_string(), |row, value| format!("{row} {}", rounded(value, 6))) + "\n"
+        let row = |found: &Detection<Original>| {
+            row(found.class as usize, found.rect, size, self.with_confidence.then_some(found.score))
         };
         let text: String = detections.iter().map(row).collect();
         let noted = outcome().ledger.write_all(&signature(&path, text.as_bytes()).to_le_bytes());
@@ -97,17 +92,24 @@ impl LabelFolder {
     pub fn finish(self) {
         let Outcome { replaced, kept, .. } = self.outcome.into_inner().unwrap_or_else(PoisonError::into_inner);
         if replaced > 0 {
-            tracing::warn!("{}: --exist-ok replaced {replaced} label files of an earlier run", self.path.display());
+            let files = counted(replaced, "label file");
+            tracing::warn!("{}: --exist-ok replaced {files} of an earlier run", self.path.display());
         }
         if let Some(first) = kept.iter().min() {
             tracing::warn!(
-                "{} label files, such as {}, are a dataset's or were edited, so they are kept as they are and the \
-                 detections in their images are not saved; choose another --name to get those",
-                kept.len(),
+                "labels that are a dataset's or were edited are kept as they are, so the detections for {}, such as \
+                 {}, are not saved; choose another --name to get those",
+                counted(kept.len(), "label file"),
                 first.display()
             );
         }
     }
+}
+
+/// A line of a label file, for an image of `size`.
+pub(super) fn row(class: usize, rect: Rect<Original>, size: Size, confidence: Option<f32>) -> String {
+    let values = rect.normalised(size).xywh().into_iter().chain(confidence);
+    values.fold(class.to_string(), |row, value| format!("{row} {}", rounded(value, 6))) + "\n"
 }
 
 fn signature(path: &Path, contents: &[u8]) -> u64 {
@@ -141,7 +143,6 @@ fn holds_only_results<'a>(folder: &RunFolder, mut sources: impl Iterator<Item = 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::geometry::Rect;
 
     const FOUND: [Detection<Original>; 1] =
         [Detection { rect: Rect::new(10.0, 0.0, 30.0, 10.0), score: 0.9, class: 4 }];

@@ -1,18 +1,21 @@
-//! Images to detections: the [`Model`] that validation also uses, the library's [`Detector`], and the files and
-//! videos of `detect`.
+//! Images to detections: the [`Model`] that validation also uses, the library's [`Detector`], the files, videos
+//! and streams of `detect`, and the labels of `label`.
 
 mod backend;
 mod detector;
 pub mod files;
+mod finder;
 mod labels;
 mod model;
 mod pictures;
+pub mod prelabel;
 mod run;
 pub mod sources;
 mod video;
 
 pub use backend::Backend;
 pub use detector::{Detection, Detector, DetectorOptions, fit_image_size};
+pub use finder::Finder;
 pub use labels::LabelFolder;
 pub use model::{Model, Output};
 pub use pictures::Style;

@@ -1,6 +1,6 @@
 //! The pictures that `detect` saves: images with their boxes drawn, and cut-outs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io::Cursor;
 use std::path::Path;
 
@@ -8,12 +8,12 @@ use image::codecs::jpeg::JpegEncoder;
 use image::{GenericImageView, ImageFormat, RgbImage};
 
 use super::Detection;
-use super::files::{file_name, unsavable, write_file};
+use super::files::{Stems, file_name, unsavable, write_file};
 use crate::error::Result;
 use crate::report::{BoxMark, draw_boxes};
 
 /// How boxes are drawn.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
     pub line_thickness: u32,
     pub hide_labels: bool,
@@ -44,14 +44,8 @@ pub fn save(path: &Path, image: &RgbImage) -> Result<()> {
 }
 
 /// Saves each detection with a small margin as `crops/CLASS/STEM.jpg`, then `STEM.2.jpg` and so on. A number is
-/// passed over if that name is among the `stems` of all images, which are in lower case.
-pub fn save_crops(
-    folder: &Path,
-    stem: &str,
-    stems: &HashSet<String>,
-    image: &RgbImage,
-    detections: &[Detection],
-) -> Result<()> {
+/// passed over if that name is among the `stems` of all images.
+pub fn save_crops(folder: &Path, stem: &str, stems: &Stems, image: &RgbImage, detections: &[Detection]) -> Result<()> {
     let mut counts: HashMap<String, usize> = HashMap::new();
     for found in detections {
         let span = |axis: usize, side: u32| {
@@ -63,7 +57,7 @@ pub fn save_crops(
         let ((left, width), (top, height)) = (span(0, image.width()), span(1, image.height()));
         let class = folder_name(&found.name);
         let count = counts.entry(class.to_lowercase()).and_modify(|count| *count += 1).or_insert(1);
-        while *count > 1 && stems.contains(&format!("{stem}.{count}").to_lowercase()) {
+        while *count > 1 && stems.has(&format!("{stem}.{count}")) {
             *count += 1;
         }
         let file = file_name(stem, &if *count == 1 { ".jpg".into() } else { format!(".{count}.jpg") });
@@ -98,7 +92,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let found = |xyxy| Detection { class: 0, name: "cat".into(), confidence: 0.5, xyxy };
         let detections = [found([10.0, 10.0, 20.0, 15.0]), found([40.0, 30.0, 40.0, 30.0])];
-        save_crops(folder.path(), "a", &["a.2".into()].into(), &RgbImage::new(40, 30), &detections).unwrap();
+        save_crops(folder.path(), "a", &Stems::of(&["a.2".into()]), &RgbImage::new(40, 30), &detections).unwrap();
         let size = |file| image::image_dimensions(folder.path().join("crops/cat").join(file)).unwrap();
         assert_eq!([size("a.jpg"), size("a.3.jpg")], [(21, 16), (5, 5)]);
     }

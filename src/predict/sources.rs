@@ -1,14 +1,39 @@
-//! What `--source` names: images and videos, given as files, folders, patterns or lists.
+//! What `--source` names: images and videos, given as files, folders, patterns or lists; or a live source.
 
 use std::path::{Path, PathBuf};
 
-use super::video::is_video;
+use super::video::{Stream, is_video, require_ffmpeg};
 use crate::data::is_image;
 use crate::error::{Error, Result};
 use crate::files::text::read_text;
 
 /// Room for a few million paths.
 const LIST_LIMIT: u64 = 256 << 20;
+
+pub enum Source {
+    Files(Vec<PathBuf>),
+    Live(Stream),
+    /// A path a line.
+    StandardInput,
+}
+
+impl Source {
+    /// Finds what would stop a run, before any work is done. A file or folder named like a camera is not one.
+    pub fn of(arguments: &[PathBuf]) -> Result<Self> {
+        match arguments {
+            [only] if only.as_os_str() == "-" => return Ok(Self::StandardInput),
+            [only] if !only.exists() => {
+                if let Some(stream) = Stream::parse(&only.to_string_lossy()).transpose()? {
+                    return require_ffmpeg(&stream).map(|()| Self::Live(stream));
+                }
+            }
+            _ => {}
+        }
+        let files = find(arguments)?;
+        files.iter().find(|file| is_video(file)).map_or(Ok(()), |file| require_ffmpeg(file.display()))?;
+        Ok(Self::Files(files))
+    }
+}
 
 /// The files of all `sources`, in their order. Each source must name at least one.
 pub fn find(sources: &[PathBuf]) -> Result<Vec<PathBuf>> {
@@ -40,8 +65,8 @@ fn expand(source: &Path) -> Result<Vec<PathBuf>> {
         // Subfolders only count when the folder itself has nothing, so `--source .` does not pick up earlier runs.
         let direct = in_folder(source, 1)?;
         if direct.is_empty() { in_folder(source, usize::MAX)? } else { direct }
-    } else if text.contains("://") || text.bytes().all(|byte| byte.is_ascii_digit()) {
-        return refuse("addresses, streams and cameras are not read; save it to a file and name that");
+    } else if let Some(stream) = Stream::parse(&text) {
+        return Err(Error::input(format!("{}: live video is read by `detect`, as its only --source", stream?)));
     } else if text.contains(['*', '?', '[']) {
         matching(&text)?
     } else {

@@ -4,6 +4,7 @@ use super::EpochRow;
 use crate::metrics::results::{
     CURVE_POINTS, ClassResult, Confusion, Curves, Gallery, Mark, Metrics, Picture, Validation,
 };
+use crate::metrics::{Counts, Delivery};
 
 /// A run that learns.
 pub fn rows(count: usize) -> Vec<EpochRow> {
@@ -60,7 +61,7 @@ pub fn validation(names: &[&str]) -> Validation {
     let (classes, side) = ((0..names.len()).map(class).collect::<Vec<_>>(), names.len() + 1);
     let count = |at: usize| if at / side != at % side { 1 } else { 9 * u32::from(at + 1 < side * side) };
     let pictures = vec![picture(names.len())];
-    Validation {
+    let results = Validation {
         names: names.iter().map(|&name| name.into()).collect(),
         images: 8,
         instances: 12 * names.len(),
@@ -70,9 +71,22 @@ pub fn validation(names: &[&str]) -> Validation {
         best_confidence: 0.5,
         confusion: Confusion {
             classes: names.len(),
+            confidence: 0.25,
             counts: (0..side * side).map(|at| ((at / side, at % side), count(at))).collect(),
         },
         gallery: Gallery { batches: vec![pictures.clone()], misses: pictures.clone(), false_alarms: pictures },
         ..Validation::default()
-    }
+    };
+    let counts = |times| Counts { found: 9 * times, missed: 3 * times, false_alarms: 3 * times };
+    let confusion = Confusion { confidence: 0.612, ..results.confusion.clone() };
+    let mut delivery = Delivery {
+        confidence: 0.612,
+        is_best: true,
+        counts: counts(names.len()),
+        classes: vec![Default::default(); names.len()],
+        scored: Validation { confusion, ..results.clone() }.into(),
+        command: vec!["detect".into()],
+    };
+    delivery.classes.iter_mut().for_each(|class| class.counts = counts(1));
+    Validation { delivery: Some(delivery), ..results }
 }

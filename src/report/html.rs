@@ -1,7 +1,6 @@
 //! `report.html`: one page that needs no other file, no script and no network.
 
-use base64::Engine;
-
+use super::markup::{self, image, section, table, text};
 use super::pictures::Curve;
 use super::{About, Training, table, words};
 use crate::metrics::results::{COCO_FIGURES, Mark, Picture, Validation};
@@ -36,54 +35,31 @@ pub fn page(about: &About, results: &Validation, training: Option<&Training>, fi
         section("Worst misses", &photos(&gallery.misses, &figures.misses)),
         section("Worst false alarms", &photos(&gallery.false_alarms, &figures.false_alarms)),
     ];
-    format!(
-        "<!doctype html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>{title}: mAP50 {:.3}</title>\n<style>\n{}</style>\n</head>\n<body>\n<h1>{title}</h1>\n{}</body>\n</html>\n",
-        results.metrics.map50,
-        include_str!("report.css"),
-        body.concat(),
-    )
-}
-
-/// Users' text, made inert and kept from turning the direction of what surrounds it.
-fn text(text: &str) -> String {
-    let escaped = words::printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    format!("<bdi>{escaped}</bdi>")
-}
-
-fn section(title: &str, body: &str) -> String {
-    if body.is_empty() { String::new() } else { format!("<h2>{title}</h2>\n{body}\n") }
-}
-
-fn image(format: &str, bytes: &[u8], description: &'static str, class: &'static str) -> String {
-    let data = base64::engine::general_purpose::STANDARD.encode(bytes);
-    format!("<img class=\"{class}\" alt=\"{description}\" src=\"data:image/{format};base64,{data}\">")
-}
-
-fn table(heading: &str, rows: &str) -> String {
-    format!("<div class=\"scroll\"><table>\n<tr>{heading}</tr>\n{rows}</table></div>")
+    markup::page(title, &format!("mAP50 {:.3}", results.metrics.map50), &body.concat())
 }
 
 fn headline(results: &Validation) -> String {
-    let (m, confidence) = (&results.metrics, results.best_confidence);
-    let cards = [
-        ("mAP50", m.map50),
-        ("mAP50-95", m.map50_95),
-        ("Precision", m.precision),
-        ("Recall", m.recall),
-        ("Best confidence", confidence),
-    ];
-    format!(
-        "<div class=\"cards\">{}</div>\n<p class=\"note\">On {} images with {} labels. Precision is the share of \
-         detections that are right, and recall the share of labels that are found. Both are read at the confidence \
-         that balances them best, so start with <code>detect --conf-thres {confidence:.3}</code>. mAP is by {}.</p>\n",
-        cards.map(|(name, value)| format!("<div>{name}<b>{value:.3}</b></div>")).concat(),
-        results.images,
-        results.instances,
+    let card = |name: &str, value: Option<f64>| format!("<div>{name}<b>{}</b></div>", table::share(value));
+    let mut cards = card("mAP50", Some(results.metrics.map50)) + &card("mAP50-95", Some(results.metrics.map50_95));
+    let mut notes = format!(
+        "<p class=\"note\">On {} with {}. mAP is by {}, and depends on no threshold.</p>\n",
+        words::counted(results.images, "image"),
+        words::counted(results.instances, "label"),
         results.rules.definition(),
-    )
+    );
+    if let Some(delivery) = &results.delivery {
+        cards += &card("Precision", delivery.counts.precision());
+        cards += &card("Recall", delivery.counts.recall());
+        cards += &card("Confidence threshold", Some(delivery.confidence));
+        notes += &format!(
+            "<p class=\"note\">The other figures on this page are those of <code>detect</code>. {} Precision is the share \
+             of detections that are right, and recall the share of objects that are found. To see these detections, or \
+             those in other photos:</p>\n<pre>{}</pre>\n",
+            table::delivered(delivery, results.images),
+            text(&words::command_line(&delivery.command)),
+        );
+    }
+    format!("<div class=\"cards\">{cards}</div>\n{notes}")
 }
 
 fn warnings(about: &About) -> String {
@@ -129,15 +105,33 @@ fn run(about: &About, results: &Validation, training: Option<&Training>) -> Stri
 }
 
 fn classes(results: &Validation) -> String {
-    let [name, figures @ ..] = table::HEADINGS;
-    let figures = figures.map(|heading| format!("<th>{heading}</th>")).concat();
+    let mut headings = vec!["Images", "Instances", "mAP50", "mAP50\u{2011}95"];
+    let mut note = String::new();
+    if let Some(delivery) = &results.delivery {
+        headings.extend(["Found", "Missed", "False alarms", "Precision", "Recall", "Own threshold"]);
+        note = format!(
+            "\n<p class=\"note\">Counts, precision and recall are at confidence {}. A class's own threshold is the best \
+             one if only that class matters.</p>",
+            delivery.confidence
+        );
+    }
     let row = |row: table::Row| {
         let (style, index) = row.class.map_or(("all", String::new()), |class| ("", class.to_string()));
-        let figures = row.figures.map(|figure| format!("<td>{figure}</td>")).concat();
+        let [images, instances, _, _, map50, map50_95] = row.figures;
+        let mut figures = vec![images, instances, map50, map50_95];
+        if let Some(delivery) = &results.delivery {
+            let own = row.class.map(|class| delivery.classes[class]);
+            let counts = own.map_or(delivery.counts, |own| own.counts);
+            figures.extend([counts.found, counts.missed, counts.false_alarms].map(|count| count.to_string()));
+            let threshold = own.and_then(|own| own.best_confidence);
+            figures.extend([counts.precision(), counts.recall(), threshold].map(table::share));
+        }
+        let figures: String = figures.iter().map(|figure| format!("<td>{figure}</td>")).collect();
         format!("<tr class=\"{style}\"><td>{index}</td><td class=\"name\">{}</td>{figures}</tr>\n", text(row.name))
     };
     let rows: String = table::rows(results).into_iter().map(row).collect();
-    table(&format!("<th>#</th><th class=\"name\">{name}</th>{figures}"), &rows)
+    let headings: String = headings.iter().map(|heading| format!("<th>{heading}</th>")).collect();
+    table(&format!("<th>#</th><th class=\"name\">Class</th>{headings}"), &rows) + &note
 }
 
 fn coco(results: &Validation) -> String {
@@ -155,8 +149,9 @@ fn curves(figures: &Figures) -> String {
 
 /// The matrix, and its largest errors in words, which stay legible with any number of classes.
 fn confusion(results: &Validation, figures: &Figures) -> String {
-    let side = results.confusion.classes + 1;
-    let cells = results.confusion.counts.iter().map(|(&(predicted, truth), &count)| (count, predicted, truth));
+    let confusion = results.delivery.as_ref().map_or(&results.confusion, |delivery| &delivery.scored.confusion);
+    let side = confusion.classes + 1;
+    let cells = confusion.counts.iter().map(|(&(predicted, truth), &count)| (count, predicted, truth));
     let mut errors: Vec<_> = cells.filter(|&(count, predicted, truth)| count > 0 && predicted != truth).collect();
     errors.sort_by_key(|&(count, ..)| std::cmp::Reverse(count));
     let name = |class: usize| results.names.get(class).map_or("<i>nothing</i>".into(), |name| text(name));
@@ -169,7 +164,7 @@ fn confusion(results: &Validation, figures: &Figures) -> String {
         figures.confusion.as_ref().map(|png| image("png", png, "Confusion matrix", size)).unwrap_or_default();
     if !errors.is_empty() {
         let heading = "<th class=\"name\">Labelled</th><th class=\"name\">Detected</th><th>Times</th>";
-        html += "\n<p class=\"note\">The commonest errors, at confidence 0.25 and IoU 0.45:</p>\n";
+        html += &format!("\n<p class=\"note\">The commonest errors at confidence {}:</p>\n", confusion.confidence);
         html += &table(heading, &errors.iter().take(10).map(row).collect::<String>());
     }
     html
@@ -192,7 +187,7 @@ fn photos(pictures: &[Picture], jpegs: &[Option<Vec<u8>>]) -> String {
         return figures;
     }
     format!(
-        "<p class=\"note\">At the best confidence. Yellow: a label that was missed. Red: a detection with no label, \
+        "<p class=\"note\">Cut from the photos. Yellow: a label that was missed. Red: a detection with no label, \
          which may also mean that a label is lacking. Thin blue: a right detection.</p>\n\
          <div class=\"grid\">\n{figures}</div>"
     )
@@ -208,6 +203,7 @@ mod tests {
         let hostile = "<script>alert(1)&lt;";
         let mut results = validation(&[hostile, "dog"]);
         results.gallery.misses[0].path = hostile.into();
+        results.delivery.as_mut().unwrap().command = vec![hostile.into()];
         let [device, dataset, model] = [hostile; 3].map(String::from);
         let about = About {
             device,
@@ -219,8 +215,16 @@ mod tests {
         };
         let page = page(&about, &results, None, &Figures { misses: vec![Some(vec![0])], ..Figures::default() });
         assert!(!page.contains("<script"));
-        // A warning, three facts, the command, the class table, four of the commonest errors and the photo.
-        assert_eq!(page.matches("&lt;script&gt;alert(1)&amp;lt;").count(), 11);
+        // A warning, three facts, two commands, the class table, four of the commonest errors and the photo.
+        assert_eq!(page.matches("&lt;script&gt;alert(1)&amp;lt;").count(), 12);
+    }
+
+    #[test]
+    fn one_threshold_runs_through_the_page() {
+        let page = page(&About::default(), &validation(&["a", "b"]), None, &Figures::default());
+        assert_eq!(page.matches("onfidence 0.612").count(), 3, "{page}");
+        assert!(page.contains("Precision<b>0.750</b>") && page.contains("with 6 false alarms"), "{page}");
+        assert!(!page.contains("0.25") && !page.contains("0.500"), "{page}");
     }
 
     #[test]

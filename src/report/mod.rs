@@ -1,6 +1,7 @@
 //! What people see of a run: the console, the log, `results.csv`, pictures, the HTML report and TensorBoard events.
 
 mod columns;
+pub mod compare;
 mod console;
 mod csv;
 mod event;
@@ -9,6 +10,7 @@ mod fixtures;
 mod forecast;
 mod html;
 mod log;
+mod markup;
 mod pictures;
 mod progress;
 mod reporter;
@@ -26,9 +28,9 @@ pub use log::{init_logging, log_to};
 pub use pictures::{BoxMark, draw_boxes, plot_evolution};
 pub use progress::Bar;
 pub use reporter::Reporter;
-pub use summary::{introduce, print_validation, save_validation};
+pub use summary::{introduce, log_validation, print_validation, save_validation};
 pub use training::Training;
-pub use words::{command_line, memory, printable};
+pub use words::{command_line, counted, memory, printable, some_of};
 
 use crate::error::Error;
 use crate::files::atomic::{self, Unsaved};

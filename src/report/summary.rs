@@ -17,6 +17,12 @@ pub fn print_validation(results: &Validation, per_class: bool) {
     log::print(&format!("\n{}", table::text(results, per_class)));
 }
 
+/// The same on standard error, for when standard output is taken.
+pub fn log_validation(results: &Validation, per_class: bool) {
+    results.cautions.iter().for_each(|caution| tracing::warn!("{caution}"));
+    tracing::info!("\n{}", table::text(results, per_class).trim_end());
+}
+
 /// Writes a validation's pictures, if `plots`, and `report.html`. A failure is only a warning.
 pub fn save_validation(folder: &Path, about: &About, results: &Validation, training: Option<&Training>, plots: bool) {
     let figures = if plots { draw(folder, results, training) } else { html::Figures::default() };
@@ -39,11 +45,14 @@ fn draw(folder: &Path, results: &Validation, training: Option<&Training>) -> htm
         let jpeg = |picture| pictures::encode("jpg", &|| Ok(pictures::mistakes(picture, names))).ok();
         pictures.iter().map(jpeg).collect()
     };
+    // Whatever depends on a threshold is drawn from `detect`'s detections, so that one threshold runs through all.
+    let delivered = results.delivery.as_ref().map_or(results, |delivery| &delivery.scored);
+    let source = |curve| if curve == Curve::PrecisionRecall { results } else { delivered };
     html::Figures {
         history: training
             .and_then(|it| album.add("results.png", &|| pictures::history(&it.columns, &it.rows, it.kept_row()))),
-        curves: Curve::ALL.map(|curve| album.add(curve.file_name(), &|| pictures::curve(curve, results))),
-        confusion: album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&results.confusion, names))),
+        curves: Curve::ALL.map(|curve| album.add(curve.file_name(), &|| pictures::curve(curve, source(curve)))),
+        confusion: album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&delivered.confusion, names))),
         misses: mistakes(&gallery.misses),
         false_alarms: mistakes(&gallery.false_alarms),
     }

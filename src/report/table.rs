@@ -3,6 +3,7 @@
 use console::{Alignment, measure_text_width, pad_str};
 
 use super::words;
+use crate::metrics::Delivery;
 use crate::metrics::results::{COCO_FIGURES, Metrics, Speed, Validation};
 
 pub const HEADINGS: [&str; 7] = ["Class", "Images", "Instances", "P", "R", "mAP50", "mAP50-95"];
@@ -54,7 +55,33 @@ pub fn text(results: &Validation, per_class: bool) -> String {
         text += "\nBy COCO's definition:\n";
         text.extend(COCO_FIGURES.iter().zip(coco).map(|((_, name), value)| format!(" {name} = {value:.3}\n")));
     }
+    if let Some(delivery) = &results.delivery {
+        text += "\n`detect` pads and shrinks pictures differently, so it has a threshold of its own.\n";
+        let command = words::printable(&words::command_line(&delivery.command));
+        text += &format!("{}\n  {command}\n", delivered(delivery, results.images));
+    }
     text
+}
+
+/// What `detect` finds, in a sentence. The split has `images`.
+pub fn delivered(delivery: &Delivery, images: usize) -> String {
+    let (counts, tried) = (delivery.counts, delivery.scored.images);
+    let sample = if tried < images { format!(" in {tried} of the {images} images") } else { String::new() };
+    let which = if delivery.is_best { "its best" } else { "the usual one, since none finds anything" };
+    format!(
+        "At confidence {}, {which}, it finds {} of {}{sample} (recall {}), with {} (precision {}).",
+        delivery.confidence,
+        counts.found,
+        words::counted(counts.labels(), "object"),
+        share(counts.recall()),
+        words::counted(counts.false_alarms, "false alarm"),
+        share(counts.precision()),
+    )
+}
+
+/// Three decimals, or a dash.
+pub fn share(value: Option<f64>) -> String {
+    value.map_or("-".into(), |value| format!("{value:.3}"))
 }
 
 pub fn speed(speed: &Speed) -> String {

@@ -28,6 +28,23 @@ fn quote(arg: &str, windows: bool) -> String {
     }
 }
 
+/// `1 class`, `2 classes`, `0 false alarms`.
+pub fn counted(count: usize, noun: &str) -> String {
+    match count {
+        1 => format!("1 {noun}"),
+        _ if noun.ends_with(['s', 'x']) => format!("{count} {noun}es"),
+        _ => format!("{count} {noun}s"),
+    }
+}
+
+/// The first few of a list that may be long, and how many more there are.
+pub fn some_of(items: impl ExactSizeIterator<Item = impl std::fmt::Display>) -> String {
+    const SHOWN: usize = 10;
+    let more = items.len().saturating_sub(SHOWN);
+    let shown = items.take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    if more == 0 { shown } else { format!("{shown} and {more} more") }
+}
+
 /// `45s`, `12m05s`, `3h20m` or `2d04h`.
 pub fn duration(seconds: f64) -> String {
     match seconds.round() as u64 {
@@ -86,6 +103,12 @@ mod tests {
         for (value, text) in cases {
             assert_eq!(significant(value, 5), text);
         }
+    }
+
+    #[test]
+    fn nouns_agree_with_their_counts_and_long_lists_are_cut() {
+        assert_eq!([counted(1, "class"), counted(0, "box"), counted(2, "image")], ["1 class", "0 boxes", "2 images"]);
+        assert_eq!([some_of(0..2), some_of(0..12)], ["0, 1", "0, 1, 2, 3, 4, 5, 6, 7, 8, 9 and 2 more"]);
     }
 
     #[test]

@@ -65,7 +65,8 @@ pub fn final_report(
         settings.iou_thres = run.recipe.final_coco_nms_iou;
     }
     let predictions = (is_coco || run.settings.save_json).then(|| "best".to_owned());
-    let outputs = Outputs { gallery: run.draws(), predictions, ..Outputs::default() };
+    let model_flags = vec!["--weights".into(), best.to_string_lossy().into()];
+    let outputs = Outputs { model_flags, gallery: run.draws(), predictions, ..Outputs::default() };
     let results = with_findings(run, ranks, &weights, &settings, &|_| (), |job, findings| match folder.held() {
         Some(folder) => job.conclude(findings, folder, &outputs),
         None => Ok(job.summarize(findings)),

@@ -12,7 +12,7 @@ fn each_flag_without_a_meaning_here_says_why() {
     let scratch = with_model();
     let cases = [
         ("val --data set/data.yaml --device cpu --noplots", "--dnn --save-hybrid"),
-        ("detect --source set/images --device cpu --nosave", "--data d.yaml --view-img --visualize --update --dnn"),
+        ("detect --source set/images --device cpu --nosave", "--data d.yaml --visualize --update --dnn"),
         (
             "export",
             "--data d.yaml --device 0 --half --inplace --keras --optimize --int8 --simplify --verbose --workspace 4 \

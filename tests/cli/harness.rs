@@ -105,6 +105,17 @@ impl Scratch {
     pub fn run(&self, args: &[&str]) -> Outcome {
         Outcome::of(&mut self.command(args))
     }
+
+    /// Runs the first line of `text` that begins with `start`, with `more` flags. Its words are plain or quoted whole.
+    #[track_caller]
+    pub fn run_printed(&self, text: &str, start: &str, more: &str) -> Outcome {
+        let line = text.lines().map(str::trim).find(|line| line.starts_with(start));
+        let line = format!("{} {more}", line.unwrap_or_else(|| panic!("no {start:?} in:\n{text}")));
+        let parts = line.split(['\'', '"']).enumerate();
+        let words =
+            parts.flat_map(|(at, part)| if at % 2 == 1 { vec![part] } else { part.split_whitespace().collect() });
+        self.run(&words.skip(1).collect::<Vec<_>>())
+    }
 }
 
 impl Outcome {

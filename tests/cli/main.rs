@@ -1,6 +1,7 @@
 //! Runs of the binary, as a user makes them.
 
 mod bench;
+mod comparing;
 mod datasets;
 mod devices;
 mod downloads;
@@ -9,6 +10,7 @@ mod foreign_flags;
 mod harness;
 #[cfg(unix)]
 mod interruptions;
+mod labelling;
 mod layouts;
 mod library;
 #[cfg(unix)]
@@ -22,6 +24,7 @@ mod ranks;
 mod reports;
 #[cfg(unix)]
 mod running;
+mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod trained;

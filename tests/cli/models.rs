@@ -121,6 +121,47 @@ fn val_refuses_weights_for_other_classes_unless_they_are_all_one() {
 }
 
 #[test]
+fn val_matches_classes_by_name_when_their_counts_differ() {
+    let scratch = scene();
+    scratch.write("labels/0025.txt", "3 0.5 0.5 0.2 0.2\n");
+    scratch.write("labels/0034.txt", scratch.read("labels/0034.txt").replacen('1', "0", 1));
+    scratch.write("more.yaml", "train: images\nval: images\nnames: [Square, a, b, ring]\n");
+    let outcome = run(&scratch, "val", "--data more.yaml --noplots --json --save-json").succeeded();
+    let printed = parse(&outcome.stdout);
+    assert_eq!(printed, parse(&scratch.read("out/exp/metrics.json")));
+    assert_near(&printed["classes"][0]["map50"], 0.995, 1e-9);
+    assert_near(&printed["map50"], 0.995 / 2.0, 1e-9);
+    for part in ["matched by name: square", "left out: disc, triangle", "does not know ring", "Instances"] {
+        assert!(outcome.stderr.contains(part), "{}", outcome.stderr);
+    }
+    let rows = parse(&scratch.read("out/exp/n_predictions.json"));
+    assert!(rows.as_array().unwrap().iter().all(|row| row["category_id"] == 0));
+}
+
+/// Small shapes at the edge, where validation's border changes the confidences most.
+#[test]
+fn the_command_that_val_prints_finds_what_val_says() {
+    let scratch = scene();
+    for index in 0..12 {
+        let shapes =
+            [(Shape::Disc, [0, 10 * index, 30 + 3 * index]), (Shape::Square, [100 + 10 * index, 0, 60 - 3 * index])];
+        let (image, rows) = picture(&shapes);
+        image.save(scratch.path(&format!("images/{index}.png"))).unwrap();
+        scratch.write(&format!("labels/{index}.txt"), rows);
+    }
+    let stdout = run(&scratch, "val", "--data data.yaml --noplots").succeeded().stdout;
+    let promised = &parse(&scratch.read("out/exp/metrics.json"))["detect"];
+    let delivered = parse(&scratch.run_printed(&stdout, "yolotrain detect", "--device cpu --json").succeeded().stdout);
+    let all = delivered["images"].as_array().unwrap().iter().flat_map(|image| image["detections"].as_array().unwrap());
+    for class in promised["classes"].as_array().unwrap() {
+        let count = all.clone().filter(|found| found["class"] == class["class"]).count() as u64;
+        assert_eq!(count, class["found"].as_u64().unwrap() + class["false_alarms"].as_u64().unwrap(), "{class}");
+    }
+    let [found, missed] = ["found", "missed"].map(|key| promised[key].as_u64().unwrap());
+    assert!(found > 3 && found + missed == 27 && stdout.contains(&format!("finds {found} of 27 objects")), "{stdout}");
+}
+
+#[test]
 fn val_measures_the_split_and_the_detections_that_its_flags_name() {
     let scratch = scene();
     scratch.write("square.txt", "./images/0034.jpg\n");
@@ -222,7 +263,7 @@ fn detect_explains_bad_input() {
     scratch.write("broken.jpg", "not a picture");
     for (flags, message) in [
         ("--source missing", "missing: no such file"),
-        ("--source 0", "cameras are not read"),
+        ("--source images 0", "camera 0: live video is read by `detect`, as its only --source"),
         ("--source broken.jpg", "broken.jpg"),
         ("--source images --classes 3", "use 0 to 2"),
         ("--source images --classes unicorn", "no such class"),

@@ -64,7 +64,7 @@ fn one_result_that_cannot_be_saved_costs_no_other() {
 }
 
 /// Makes a file with the installed ffmpeg, from 20 frames of a test picture at 10 a second.
-fn film(scratch: &Scratch, flags: &str, name: &str) -> Vec<u8> {
+pub fn film(scratch: &Scratch, flags: &str, name: &str) -> Vec<u8> {
     let mut ffmpeg = std::process::Command::new("ffmpeg");
     ffmpeg.args(format!("-v error -f lavfi -i testsrc=s=64x64:r=10:d=2 -g 2 {flags}").split_whitespace());
     let status = ffmpeg.arg(scratch.path(name)).status().unwrap_or_else(|_| crate::support::lacking("ffmpeg"));
@@ -112,7 +112,9 @@ fn a_closed_pipe_fails_only_json_and_nothing_panics() {
     ];
     for (line, code) in cases {
         let mut command = scratch.command(&line.split(' ').collect::<Vec<_>>());
-        assert_eq!(Outcome::of(command.stdout(std::io::pipe().unwrap().1)).code, Some(code), "{line}");
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert_eq!(Outcome::of(command.stdout(writer)).code, Some(code), "{line}");
         #[cfg(target_os = "linux")]
         Outcome::of(command.stdout(std::fs::File::create("/dev/full").unwrap())).failed(1, &["cannot print"]);
     }

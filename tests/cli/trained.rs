@@ -13,6 +13,13 @@ pub static WEIGHTS: LazyLock<Vec<u8>> = LazyLock::new(|| {
     std::fs::read(scratch.path("runs/train/exp/weights/best.mpk")).unwrap()
 });
 
+/// A scratch folder with `n.mpk`: a like model that the first release trained, which remembers nothing of that.
+pub fn with_released_model() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("n.mpk", include_bytes!("../fixtures/released/run/weights/best.mpk"));
+    scratch
+}
+
 /// The width and height of a [`picture`], which is neither square nor of the size that the model was trained at.
 pub const SIZE: (u32, u32) = (288, 192);
 

@@ -4,7 +4,7 @@ mod config;
 mod demo;
 mod flags;
 pub mod library;
-mod signals;
+pub mod signals;
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;

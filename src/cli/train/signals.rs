@@ -26,7 +26,7 @@ pub fn save_on_request(stop: &'static Stop) {
 
 /// `nohup`, and a shell's `&` in a script, protect a run by starting it with a signal ignored.
 #[cfg(unix)]
-fn keeping_ignored_signals<T>(install: impl FnOnce() -> T) -> T {
+pub fn keeping_ignored_signals<T>(install: impl FnOnce() -> T) -> T {
     let is_ignored = |&signal: &libc::c_int| {
         // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only reads the present one.
         unsafe {
@@ -44,6 +44,6 @@ fn keeping_ignored_signals<T>(install: impl FnOnce() -> T) -> T {
 }
 
 #[cfg(not(unix))]
-fn keeping_ignored_signals<T>(install: impl FnOnce() -> T) -> T {
+pub fn keeping_ignored_signals<T>(install: impl FnOnce() -> T) -> T {
     install()
 }

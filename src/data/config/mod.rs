@@ -53,7 +53,7 @@ pub struct DataConfig {
     /// What opens it again from any folder: the file's absolute path, or the name of a built-in dataset.
     pub origin: PathBuf,
     pub(super) bases: Bases,
-    pub(super) names: Option<Vec<String>>,
+    pub names: Option<Vec<String>>,
     pub(super) nc: Option<usize>,
     /// How many numbers follow the box in the rows of a pose dataset.
     pub(super) keypoints: Option<usize>,

@@ -70,7 +70,11 @@ pub fn confusion(confusion: &Confusion, names: &[String]) -> RgbImage {
         }
     }
     let pen = Pen::new(26.0, Align::Centre);
-    image.write("Shares of each true class, at confidence 0.25", ((left + right) / 2, 36), pen);
+    image.write(
+        &format!("Shares of each true class, at confidence {}", confusion.confidence),
+        ((left + right) / 2, 36),
+        pen,
+    );
     image.write("True", ((left + right) / 2, image.height() as i32 - 32), pen);
     image.write("Predicted", (30, (top + bottom) / 2), pen.upright());
     scale(&mut image, right + 30, top, bottom);
@@ -95,14 +99,16 @@ mod tests {
     #[test]
     fn shares_are_of_the_true_class() {
         // Three found, one missed and two false alarms.
-        let confusion = Confusion { classes: 1, counts: [((0, 0), 3), ((0, 1), 2), ((1, 0), 1)].into() };
+        let confusion =
+            Confusion { classes: 1, confidence: 0.25, counts: [((0, 0), 3), ((0, 1), 2), ((1, 0), 1)].into() };
         assert_eq!(shares(&confusion), [(1, 0, 1, 0.25), (0, 0, 3, 0.75), (0, 1, 2, 1.0)]);
     }
 
     #[test]
     fn any_number_of_classes_fits_in_a_picture_of_ordinary_size() {
         for classes in [1000, 50_000] {
-            let image = confusion(&Confusion { classes, counts: [((classes, classes - 1), 1)].into() }, &[]);
+            let image =
+                confusion(&Confusion { classes, confidence: 0.25, counts: [((classes, classes - 1), 1)].into() }, &[]);
             assert!(image.width() < 2800 && image.height() < 2800);
         }
     }

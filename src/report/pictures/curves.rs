@@ -50,6 +50,36 @@ pub fn history(columns: &Columns, rows: &[EpochRow], best: Option<&EpochRow>) ->
     Ok(image)
 }
 
+/// One chart of several runs: its title, and each run's points by epoch.
+pub type Joint = (String, Vec<Vec<(f64, f64)>>);
+
+/// The `charts`, with a colour for each of the `runs`.
+pub fn histories(runs: &[&str], charts: &[Joint]) -> Drawn {
+    const LINE: i32 = 28;
+    let (mut sheet, area) = sheet(charts.len(), 4);
+    for (index, (title, lines)) in charts.iter().enumerate() {
+        let points = || lines.iter().flatten();
+        let x = Axis { whole_numbers: true, ticks: 6, ..Axis::around("", points().map(|point| point.0)) };
+        let y = Axis::around("", points().map(|point| point.1));
+        let line = |(run, points): (usize, &Vec<(f64, f64)>)| match points.len() {
+            1 => Series::Dots(points.clone(), class_colour(run), 4.0),
+            _ => Series::Line(points.clone(), class_colour(run), 2.0),
+        };
+        let series = lines.iter().enumerate().map(line).collect();
+        Chart { title, x, y, series, text_size: 19.0 }.draw(&mut sheet, area(index))?;
+    }
+    footnote(&mut sheet, "By epoch.");
+    let (width, legend) = (sheet.width() as i32, runs.len() as i32 * LINE + 16);
+    let mut image = blank(width, legend + sheet.height() as i32);
+    image.paste(&sheet, (0, legend));
+    for (run, name) in runs.iter().enumerate() {
+        let y = 24 + LINE * run as i32;
+        image.fill_rect([90, y - 3, 125, y + 3], class_colour(run));
+        image.write(&font::fit(&words::printable(name), 20.0, width - 160), (137, y), Pen::new(20.0, Align::Start));
+    }
+    Ok(image)
+}
+
 /// Draws `evolve.png`: `fitness[generation]` against `values[generation][i]`, for each of `names`.
 pub fn plot_evolution(folder: &Path, names: &[&str], values: &[Vec<f64>], fitness: &[f64]) {
     let Some(best) = (0..fitness.len()).max_by(|&a, &b| fitness[a].total_cmp(&fitness[b])) else { return };
@@ -135,7 +165,7 @@ pub fn curve(kind: Curve, results: &Validation) -> Drawn {
         series.push(Series::Dots(vec![(confidence, f64::from(at_best))], INK, 9.0));
         format!("{at_best:.3} at {confidence:.3}")
     };
-    legend.insert(0, (INK, format!("all: {note}")));
+    legend.insert(0, (INK, format!("mean: {note}")));
 
     let (mut image, (x, y)) = (blank(1300, 860), kind.axes());
     let (x, y) = (Axis::new(x, 0.0..1.0), Axis::new(y, -0.01..1.01));

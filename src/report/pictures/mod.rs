@@ -17,7 +17,7 @@ use image::codecs::png::{CompressionType, FilterType, PngEncoder};
 use image::{ExtendedColorType, ImageEncoder, RgbImage};
 
 pub use confusion::confusion;
-pub use curves::{Curve, curve, history, plot_evolution};
+pub use curves::{Curve, Joint, curve, histories, history, plot_evolution};
 pub use labels::labels;
 pub use photos::{BoxMark, draw_boxes, mistakes, training_batch, validation_batch};
 
