@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Trains on software drivers that crash, round badly or are slow, and runs `doctor` under the validation layer.
-# Usage: check_drivers.sh PROGRAM [CHECK...]. The checks `rounding` and `slow_path` need the tools in ../shared/gpus.
+# Trains on software drivers that are old, crash or round badly, and runs `doctor` under the validation layer.
+# Usage: check_drivers.sh PROGRAM [CHECK...]. The check `rounding` needs the tools in ../shared/gpus.
 set -euo pipefail
 [ $# -ge 1 ] || { echo "usage: $0 PROGRAM [CHECK...]" >&2 && exit 2; }
 program="$(realpath "$1")" checks=("${@:2}")
@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 source scripts/tools.sh
 if [ ${#checks[@]} -eq 0 ]; then
     checks=(validation system_driver wide_vectors swiftshader)
-    [ ! -d ../shared/gpus ] || checks+=(rounding slow_path)
+    [ ! -d ../shared/gpus ] || checks+=(rounding)
 fi
 
 work="$(mktemp -d)"
@@ -82,14 +82,6 @@ state = msgpack.unpackb(pathlib.Path(sys.argv[1]).read_bytes())["training"]
 print(f"{state['steps']} updates taken, loss scale {state['loss_scale']}")
 sys.exit((state["steps"], state["loss_scale"]) != (0, 65536 / 2**4))
 END
-}
-
-# Told that subgroups may have 64 threads where they have 8, the matrix kernels leave seven of eight idle.
-slow_path() {
-    stand_ins "$work"
-    VK_INSTANCE_LAYERS=VK_LAYER_TEST_pretend HW_PLANE=8,64 trains_at_the_first_try
-    said '^Not using mixed precision, matrix units: .* times as long'
-    said '^Device: .*no matrix units'
 }
 
 for check in "${checks[@]}"; do

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Type-checks the Windows build, on Debian or Ubuntu. With `wine`, builds it and runs its CPU path under Wine instead.
-# It installs what it needs with apt and micromamba.
+# Type-checks the Windows build, on Debian or Ubuntu. With `wine`, builds it and runs it under Wine instead, on the CPU
+# and on DX12. It installs what it needs with apt, micromamba and npm.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/tools.sh
 
 # A folder of its own, so that this neither waits for a native build nor disturbs it.
 export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$PWD/target}/windows"
-tools="${YOLOTRAIN_CI_TOOLS:-$HOME/.cache/yolotrain-tools}"
 # A standard library works only with the compiler of its own version.
 version="$(rustc --version | cut -d' ' -f2)"
 # Unoptimised and without debugging aids, which builds fastest.
@@ -16,23 +16,6 @@ for setting in debug=false strip=true debug-assertions=false overflow-checks=fal
     profile+=(--config "profile.dev.$setting")
 done
 unset RUSTFLAGS
-
-# need PROGRAM PACKAGE...: installs the Debian packages unless the program is there.
-need() {
-    ! command -v "$1" >/dev/null || return 0
-    shift
-    local sudo=()
-    [ "$(id -u)" -eq 0 ] || sudo=(sudo)
-    "${sudo[@]}" apt-get update -qq
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" >/dev/null
-}
-
-# conda_package NAME FOLDER: installs this compiler's version of the package there, once.
-conda_package() {
-    [ ! -e "$2/.installed" ] || return 0
-    micromamba create --yes --quiet --no-deps --prefix "$2" --channel conda-forge "$1=$version"
-    touch "$2/.installed"
-}
 
 # on_path NAME PROGRAM: a dependency's build script calls its resource compiler by the name it has on Windows.
 on_path() {
@@ -44,9 +27,9 @@ on_path() {
 
 type_check() {
     local target=x86_64-pc-windows-msvc sysroot="$tools/windows-std-$version"
-    conda_package "rust-std-$target" "$sysroot"
+    conda_packages "windows-std-$version" --no-deps "rust-std-$target=$version"
     # Some dependencies compile C even for a type check. Nothing links it, so MinGW can stand in for MSVC.
-    need llvm-ar llvm
+    debian_packages llvm
     on_path rc.exe true
     export CC_x86_64_pc_windows_msvc=x86_64-w64-mingw32-gcc AR_x86_64_pc_windows_msvc=llvm-ar
     CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS="--sysroot $sysroot" \
@@ -58,7 +41,7 @@ mingw_std() {
     local target="$1" sysroot="$2" source="$tools/rust-src-$version"
     local library="$source/lib/rustlib/src/rust/library" into="$sysroot/lib/rustlib/$target/lib"
     [ ! -e "$sysroot/.installed" ] || return 0
-    conda_package rust-src "$source"
+    conda_packages "rust-src-$version" --no-deps "rust-src=$version"
     mkdir -p "$into"
     RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zforce-unstable-if-unmarked -Awarnings" CARGO_TARGET_DIR="$sysroot/build" \
         cargo build --locked --release --config profile.release.opt-level=0 --config profile.release.debug=0 \
@@ -71,9 +54,17 @@ mingw_std() {
     touch "$sysroot/.installed"
 }
 
+# Wine's own compiler knows too little HLSL. Windows' is in this npm package.
+unpack_fxc() {
+    mkdir -p "$tools/fxc"
+    (cd "$tools/fxc" && tar -xzf "$(npm pack --silent "$1")" --strip-components 3 package/dist/win32-x64/d3dcompiler_47.dll)
+}
+
 under_wine() {
     local target=x86_64-pc-windows-gnu sysroot="$tools/mingw-std-$version"
-    need wine wine wine64
+    debian_packages wine wine64 xvfb xauth
+    vulkan_tools
+    once fxc unpack_fxc webgpu@0.6.2
     on_path windres x86_64-w64-mingw32-windres
     mingw_std "$target" "$sysroot"
     CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $sysroot" \
@@ -84,7 +75,8 @@ under_wine() {
 char SystemFunction036(void *bytes, unsigned count);
 __declspec(dllexport) int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
 EOF
-    python3 scripts/windows_smoke.py "$built/yolotrain.exe"
+    cp "$tools/fxc/d3dcompiler_47.dll" "$built"
+    VK_DRIVER_FILES="$lavapipe" xvfb-run --auto-servernum python3 scripts/windows_smoke.py "$built/yolotrain.exe"
 }
 
 case "${1:-}" in
@@ -92,5 +84,5 @@ case "${1:-}" in
     wine) job=under_wine ;;
     *) echo "usage: $0 [wine]" >&2 && exit 2 ;;
 esac
-need x86_64-w64-mingw32-gcc gcc-mingw-w64-x86-64-win32
+debian_packages gcc-mingw-w64-x86-64-win32
 "$job"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Packs a built program with its docs, shell completions and licences, and prints the archive's path.
+# For Windows it adds the shader compiler for DX12.
 # Usage: package_release.sh PROGRAM FOLDER
 set -euo pipefail
 
@@ -25,7 +26,10 @@ cargo tree --locked --manifest-path "$checkout/Cargo.toml" --edges normal,no-pro
 done >"$stage/THIRD-PARTY-LICENSES.txt"
 
 case "$target" in
-*windows*) archive="$name.zip" pack=(7z a -bso0 -bsp0) ;;
+*windows*)
+    "$checkout/scripts/fetch_dxc.sh" "$stage"
+    archive="$name.zip" pack=(7z a -bso0 -bsp0)
+    ;;
 *) archive="$name.tar.gz" pack=(tar -czf) ;;
 esac
 (cd "$2" && "${pack[@]}" "$archive" "$name" && rm -r "$name")

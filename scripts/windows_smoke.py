@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Runs the CPU path of a Windows build under Wine: train, Ctrl-C, resume, validate, detect and export.
+"""Runs a Windows build under Wine: train, Ctrl-C, resume, validate, detect and export, then `doctor` and train on DX12.
 
-Usage: windows_smoke.py YOLOTRAIN.EXE. `check_windows.sh wine` builds the program and calls this.
+Usage: windows_smoke.py YOLOTRAIN.EXE. `check_windows.sh wine` builds the program and calls this. DX12 needs an X
+server, a Vulkan driver, and Microsoft's d3dcompiler_47.dll beside the program.
 """
 
 import json
+import math
 import os
 import random
 import signal
@@ -56,7 +58,7 @@ class Program:
         self.environment = os.environ | {
             "WINEPREFIX": str(folder / "wine"),
             "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": "mscoree=;mshtml=",
+            "WINEDLLOVERRIDES": "mscoree=;mshtml=;d3dcompiler_47=n",
             "LC_ALL": "C.UTF-8",
             "YOLOTRAIN_OFFLINE": "1",
         }
@@ -90,7 +92,7 @@ def expect(claim: str, holds: bool) -> None:
         sys.exit(1)
 
 
-def check(program: Program) -> None:
+def check_cpu(program: Program) -> None:
     data = f"{DATASET}\\data.yaml"
     whole, broken = program.folder / "runs/train/whole", program.folder / "runs/train/broken"
     small = ["--imgsz", str(SIDE), "--device", "cpu"]
@@ -119,6 +121,27 @@ def check(program: Program) -> None:
     expect("export writes its file", (program.folder / "model.onnx").is_file())
 
 
+def check_dx12(program: Program) -> None:
+    # Wine finds its DXGI adapters through OpenGL unless told otherwise.
+    setting = ["wine", "reg", "add", r"HKCU\Software\Wine\Direct3D", "/v", "renderer", "/d", "vulkan", "/f"]
+    subprocess.run(setting, env=program.environment, check=True, capture_output=True)
+    on_dx12 = ["--cfg", "tiny", "--api", "dx12", "--device", "0"]
+
+    said = program.run("doctor", *on_dx12)
+    print(said)
+    expect("doctor passes on DX12", "DX12, WGSL" in said and "PASS: all" in said)
+    expect("it says that the better shader compiler is missing", "dxcompiler.dll is missing" in said)
+
+    train = ["--data", f"{DATASET}\\data.yaml", "--weights=", "--imgsz", str(SIDE), "--batch-size", "2", "--noplots"]
+    train += ["--epochs", "2"]
+    expect("it trains on DX12", "DX12, WGSL" in program.run(*train, *on_dx12, "--name", "dx12"))
+    program.run(*train, "--cfg", "tiny", "--device", "cpu", "--name", "cpu")
+    tables = [(program.folder / f"runs/train/{name}/results.csv").read_text() for name in ("dx12", "cpu")]
+    found, expected = ([float(cell) for row in it.splitlines()[1:] for cell in row.split(",")[1:4]] for it in tables)
+    close = [math.isclose(a, b, rel_tol=1e-3) for a, b in zip(found, expected, strict=True)]
+    expect("its losses are the CPU's", close == [True] * 6)
+
+
 def main() -> None:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
@@ -126,7 +149,8 @@ def main() -> None:
         write_dataset(Path(folder) / DATASET)
         program = Program(Path(sys.argv[1]).resolve(), Path(folder))
         try:
-            check(program)
+            check_cpu(program)
+            check_dx12(program)
         finally:
             subprocess.run(["wineserver", "--wait"], env=program.environment, check=False)
 

@@ -28,7 +28,6 @@ jobs:
       PROGRAM: target/release/yolotrain${{ matrix.os == 'windows-latest' && '.exe' || '' }}
       # A fresh Windows has no Visual C++ runtime.
       CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS: -C target-feature=+crt-static
-      AWS_LC_SYS_PREBUILT_NASM: "1"
     steps:
       - uses: actions/checkout@v4
         with:

@@ -50,13 +50,9 @@ impl MatrixUnits {
         let [smallest_subgroup, largest_subgroup] = subgroups;
         let usable = shapes.filter(|shape| shape.iter().all(|side| matches!(side, 8 | 16)));
         let [m, n, k] = usable.max_by_key(|&[m, n, k]| (m * n * k, k, m))?;
-        (smallest_subgroup >= 4 && largest_subgroup <= 64).then_some(Self {
-            m,
-            n,
-            k,
-            smallest_subgroup,
-            largest_subgroup,
-        })
+        // A wider range would give the smallest tiles more threads than values to load.
+        let is_usable = smallest_subgroup >= 4 && largest_subgroup <= (4 * smallest_subgroup).min(64);
+        is_usable.then_some(Self { m, n, k, smallest_subgroup, largest_subgroup })
     }
 }
 
@@ -101,6 +97,7 @@ pub fn examples() -> Vec<(&'static str, Profile)> {
         ("Arc A", profile(Vendor::Intel, Discrete, [8, 32], 48, None, Some([8, 8, 16]))),
         ("Xe2", profile(Vendor::Intel, Integrated, [16, 32], 48, None, Some([8, 16, 16]))),
         ("Apple M", profile(Vendor::Apple, Integrated, [4, 64], 32, None, None)),
+        ("subgroups of any size", profile(Vendor::Other, Discrete, [8, 64], 32, None, Some([8, 8, 8]))),
         ("lavapipe", profile(Vendor::Other, Software, [8, 8], 32, None, Some([8, 8, 8]))),
         (
             "Vulkan's minimum",

@@ -19,10 +19,17 @@ fn listing(scratch: &Scratch) -> Value {
     serde_json::from_str(&scratch.run(&["devices", "--json"]).succeeded().stdout).unwrap()
 }
 
-/// The first adapter that `wanted` accepts. Fails the test if there is none.
+/// The first adapter that `wanted` accepts, among those of `YOLOTRAIN_TEST_API` and `YOLOTRAIN_TEST_DEVICE`. Fails the
+/// test if there is none.
 pub fn adapter(scratch: &Scratch, what: &str, wanted: impl Fn(&Value) -> bool) -> Value {
+    let [api, device] = ["API", "DEVICE"].map(|it| std::env::var(format!("YOLOTRAIN_TEST_{it}")).unwrap_or_default());
+    let is_named = |(index, it): &(usize, &Value)| match device.parse::<usize>().ok().filter(|_| device.len() < 3) {
+        Some(named) => *index == named,
+        None => format!("{} {}", it["vendor"], it["name"]).to_lowercase().contains(&device.to_lowercase()),
+    };
     let listing = listing(scratch);
-    let found = listing["devices"].as_array().unwrap().iter().find(|it| it["error"].is_null() && wanted(it));
+    let of_api = listing["devices"].as_array().unwrap().iter().filter(|it| api.is_empty() || it["api"] == api);
+    let found = of_api.enumerate().filter(is_named).map(|(_, it)| it).find(|it| it["error"].is_null() && wanted(it));
     found.unwrap_or_else(|| support::lacking(what)).clone()
 }
 
@@ -142,15 +149,9 @@ fn after_a_crash_in_the_check_the_run_trains_on_the_next_rung_and_stays_there() 
 
     let said = Outcome::of(&mut short_run(&scratch, &["--no-amp"])).succeeded().stderr;
     assert!(said.contains("the driver crashed") && said.contains("WGSL)") && !said.contains("Checking"), "{said}");
-    let said = scratch.run(&[
-        "val",
-        "--weights",
-        "runs/train/exp/weights/best.mpk",
-        "--data",
-        "set/data.yaml",
-        "--device",
-        "0",
-    ]);
+    let index = &adapter(&scratch, "adapter", |_| true)["index"];
+    let val = format!("val --weights runs/train/exp/weights/best.mpk --data set/data.yaml --imgsz 64 --device {index}");
+    let said = scratch.run(&Vec::from_iter(val.split(' ')));
     assert!(said.succeeded().stderr.contains("WGSL)"));
     // The run keeps its kernels, though SPIR-V would now pass.
     scratch.run(&["devices", "--forget"]).succeeded();
