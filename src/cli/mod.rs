@@ -10,6 +10,7 @@ mod devices;
 mod doctor;
 mod download;
 mod export;
+mod headless;
 mod ignored;
 mod inference;
 mod label;
@@ -125,6 +126,7 @@ pub fn main() -> ExitCode {
         report::init_logging();
         compute::serve();
     }
+    headless::silence_wayland();
     compute::allow_child();
     // Only the first rank of a job speaks, but any may have an error to tell.
     if follower().is_none() {

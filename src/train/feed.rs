@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::progress::{Cursor, Record};
 use super::ranks::Ranks;
-use super::settings::Settings;
+use super::settings::{Settings, ValDevice};
 use crate::data::{self, Augment, Cache, Claims, Dataset, ImageSource, Loader, LoaderSettings, Pipeline, Task, ValSet};
 use crate::net::graph::Graph;
 use crate::net::weights::Weights;
@@ -30,7 +30,11 @@ impl Feed {
         let mut validation = ImageSource::for_validation(dataset.split(Task::Val), imgsz, pipeline);
         let bar = matches!(cache, Cache::Ram | Cache::Disk).then(|| Bar::new("caching images"));
         let progress = |_: &str, done, total| bar.iter().for_each(|bar| bar.set(done, total));
-        cache.provide(&mut [&mut training, &mut validation], claims, &progress);
+        // Beside inference on the CPU, decoding an image that needs no shrinking takes no time worth saving.
+        let is_small = |sample: &data::Sample| sample.size.width.max(sample.size.height) <= imgsz;
+        let is_quick = settings.val_device != ValDevice::Gpu && validation.split.samples.iter().all(is_small);
+        let cached = if cache == Cache::Auto && is_quick { 1 } else { 2 };
+        cache.provide(&mut [&mut training, &mut validation][..cached], claims, &progress);
         Self {
             training: training.into(),
             pipeline,

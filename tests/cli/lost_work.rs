@@ -12,7 +12,7 @@ fn endless(scratch: &Scratch, launcher: &[&str]) -> Running {
     scratch.write("set/data.yaml", "train: images\nval: other/images\nnames: [a, b]\n");
     scratch.write("set/other/images/0.png", std::fs::read(scratch.path("set/images/0.png")).unwrap());
     scratch.write("set/other/labels/0.txt", scratch.read("set/labels/0.txt"));
-    let flags = train(&["--noplots", "--epochs", "100000", "--patience", "0", "--cache", "off"]);
+    let flags = train(&["--noplots", "--epochs", "100000", "--patience", "0"]);
     Running::until(scratch, scratch.command_under(launcher, &flags), RESULTS, 1)
 }
 

@@ -15,7 +15,7 @@ fn config_starts_a_new_folder_from_anywhere_and_exist_ok_says_what_it_replaces()
 
     let before = std::fs::read(scratch.path(BEST)).unwrap();
     let mut again = scratch.command(&["--config", "../runs/train/exp/opt.yaml", "--project", "../runs/train"]);
-    Outcome::of(again.args(["--seed", "5"]).current_dir(scratch.path("cache"))).succeeded();
+    Outcome::of(again.args(["--seed", "5"]).current_dir(scratch.path("set"))).succeeded();
     assert!(std::fs::read(scratch.path(BEST)).unwrap() == before && scratch.path("runs/train/exp2/opt.yaml").exists());
 
     let stderr = scratch

@@ -15,12 +15,13 @@ fn map50(scratch: &Scratch, run: &str) -> f64 {
 #[test]
 fn the_demonstration_learns_and_val_agrees_with_its_report() {
     let scratch = Scratch::new();
-    let stderr = scratch.run(&[]).succeeded().stderr;
+    let stderr = Outcome::of(scratch.command(&[]).env_remove("XDG_RUNTIME_DIR")).succeeded().stderr;
+    assert!(!stderr.contains("error"), "{stderr}");
     assert!(stderr.contains("First step done") && stderr.contains("--data path/to/data.yaml"), "{stderr}");
     assert!(map50(&scratch, "runs/train/demo") > 0.8, "{stderr}");
 
-    let val = "val --weights runs/train/demo/weights/best.mpk --data shapes.yaml --imgsz 96 --device cpu --noplots";
-    scratch.run(&val.split(' ').collect::<Vec<_>>()).succeeded();
+    let printed = stderr.lines().find_map(|line| line.strip_prefix("  yolotrain val ")).unwrap();
+    scratch.run(&format!("val {printed} --device cpu --noplots").split(' ').collect::<Vec<_>>()).succeeded();
     assert_eq!(map50(&scratch, "runs/val/exp"), map50(&scratch, "runs/train/demo"));
 }
 

@@ -86,7 +86,7 @@ const INFERENCE: &[Mode] = &[Val, Predict];
 const DEPLOYED: &[Mode] = &[Val, Predict, Export];
 
 /// The keys that are read together, before the others.
-pub const SPECIAL: [&str; 5] = ["mode", "cfg", "model", "pretrained", "resume"];
+pub const SPECIAL: [&str; 5] = ["model", "mode", "cfg", "pretrained", "resume"];
 
 const OWN_THRESHOLD: &str = "training validates at the usual thresholds; run `val` afterwards for others";
 const NOT_WRITTEN: &str = "it is for formats that are not written here";
