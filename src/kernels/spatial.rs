@@ -14,7 +14,7 @@ pub fn read_images(gpu: &Launcher, bytes: &Buffer, grid: Grid, fold: usize, to: 
         launch!(gpu, workgroups(grid.pixels().div_ceil(THREADS)), THREADS, read_images_kernel<Stored>(
             [bytes], mut [to.buffer],
             &to.rows(4),
-            grid.pixels(), grid.width,
+            grid.pixels(), grid.width, 3 * fold,
             const fold, const to.columns / 4,
         ));
     }
@@ -28,14 +28,16 @@ fn read_images_kernel<F: Float>(
     rows: &Rows,
     pixels: usize,
     width: usize,
+    block_bytes: usize,
     #[comptime] fold: usize,
     #[comptime] columns: usize,
 ) {
     let pixel = item();
     if pixel < pixels {
         let x = pixel % width;
-        let line = width * comptime!(3 * fold);
-        let corner = ((pixel - x) * fold + x) * comptime!(3 * fold);
+        // Were `block_bytes` a constant, Windows' FXC would know which indices are odd, and then takes the wrong byte.
+        let line = width * block_bytes;
+        let corner = ((pixel - x) * fold + x) * block_bytes;
         #[unroll]
         for column in 0..columns {
             let mut values = splat(0.0);
