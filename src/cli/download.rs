@@ -17,7 +17,8 @@ const ASK_ABOVE: u64 = 500_000_000;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Datasets: coco128 (7 MB), coco (20 GB), coco-val (1 GB). Weights: yolov5n, s, m, l, x and n6 to x6
+    /// Datasets: coco128 (7 MB), coco (20 GB), coco-val (1 GB). Weights: yolov8n, yolo11n, yolo26n, yolov5nu, yolov5n
+    /// and yolov5n6, each also in s, m, l and x; yolov7-tiny, yolov7, yolov7x
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
     #[command(flatten)]

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use super::labels::coco;
-use super::{DataConfig, Problem, Progress, Task, scan};
+use super::{DataConfig, Division, Problem, Progress, Task, scan};
 use crate::error::{Error, Result};
 use crate::geometry::{Label, Normalised, Size};
 
@@ -24,12 +24,23 @@ impl Default for ScanOptions {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Dataset {
     pub names: Vec<String>,
     pub problems: Vec<Problem>,
     /// The splits that could be read.
     pub splits: Vec<(Task, Arc<Split>)>,
+    /// What a run must keep, if the validation images were held out from the others.
+    pub division: Option<Division>,
+}
+
+/// What [`Dataset::audit`] looks for beyond the scan of a run.
+#[derive(Clone, Copy, Debug)]
+pub struct Audit {
+    /// The image size at which boxes are judged too small.
+    pub imgsz: usize,
+    /// Look for near copies however many images there are.
+    pub all_copies: bool,
 }
 
 impl Dataset {
@@ -42,11 +53,11 @@ impl Dataset {
         dataset.verdict().map(|()| dataset)
     }
 
-    /// Scans every split as training would, and also looks for what makes results poor at `imgsz`.
+    /// Scans every split as training would, and also looks for what makes results poor.
     /// Whatever is wrong is in `problems`.
-    pub fn audit(config: &DataConfig, options: &ScanOptions, imgsz: usize, progress: Progress) -> Self {
+    pub fn audit(config: &DataConfig, options: &ScanOptions, audit: Audit, progress: Progress) -> Self {
         let tasks = [Task::Train, Task::Val, Task::Test];
-        scan::scan(config, &tasks[..2 + usize::from(config.has(Task::Test))], options, Some(imgsz), progress)
+        scan::scan(config, &tasks[..2 + usize::from(config.has(Task::Test))], options, Some(audit), progress)
     }
 
     /// The problems that do not stop a run.
@@ -131,6 +142,12 @@ pub struct Split {
 }
 
 impl Split {
+    /// Some of its samples, as a split of their own.
+    pub(super) fn part(&self, samples: Vec<Sample>) -> Self {
+        let (annotations, category_ids) = (self.annotations.clone(), self.category_ids.clone());
+        Self { samples, annotations, category_ids, single_cls: self.single_cls, ..Self::default() }
+    }
+
     pub fn boxes(&self) -> usize {
         self.samples.iter().map(|sample| sample.labels.len()).sum()
     }

@@ -45,7 +45,7 @@ fn mutated(original: &'static str) -> impl Strategy<Value = String> {
             let start = at.index(bytes.len() + 1);
             bytes.splice(start..(start + removed).min(bytes.len()), piece);
         }
-        decode_text(bytes, None).0
+        decode_text(&bytes, None).0
     })
 }
 

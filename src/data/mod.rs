@@ -12,6 +12,7 @@ mod dataset;
 #[cfg(test)]
 mod fuzz;
 mod labels;
+mod layout;
 mod loader;
 mod pipeline;
 mod pixels;
@@ -29,13 +30,14 @@ pub use anchors::autoanchor;
 pub use augment::Augment;
 pub use builtin::{DEMO, Public, datasets_dir};
 pub use cache::{Cache, Claims};
-pub use config::{DataConfig, Task};
-pub use dataset::{Dataset, ImageId, Sample, ScanOptions, Split};
+pub use config::{DataConfig, Task, moved_split};
+pub use dataset::{Audit, Dataset, ImageId, Sample, ScanOptions, Split};
 pub use loader::{Loader, default_workers};
 pub use pipeline::Pipeline;
 pub use pixels::{is_image, letterbox_image, load_image, resize_bilinear};
 pub use plan::LoaderSettings;
 pub use problems::Problem;
+pub use scan::Division;
 #[cfg(test)]
 pub use shapes::write_shapes;
 pub use source::ImageSource;

@@ -54,6 +54,12 @@ pub enum Kind {
     UnusedLabelFile,
     EmptyClass,
     SmallBox,
+    NumberedClasses,
+    SimilarNames,
+    SimilarBox,
+    NearCopy,
+    UnevenSplit,
+    OneSidedClass,
 }
 
 impl Kind {
@@ -128,6 +134,18 @@ impl Kind {
             Self::UnusedLabelFile => "label files that no image uses; check that names match",
             Self::EmptyClass => "classes with no labels, which cannot be learned",
             Self::SmallBox => "boxes too small to learn; raise --imgsz or cut the images into tiles",
+            Self::NumberedClasses => {
+                "nothing names the classes, so they are called by their ids; add a classes.txt with a name on each line"
+            }
+            Self::SimilarNames => "class names that are nearly the same; if they mean one class, correct the labels",
+            Self::SimilarBox => "boxes that nearly equal another in their image; if both mark one object, remove one",
+            Self::NearCopy => {
+                "validation or test images that look like copies of training images; their scores will be too high"
+            }
+            Self::UnevenSplit => {
+                "rules of the split that had to give way; to choose it yourself, set `val:` to a folder or list"
+            }
+            Self::OneSidedClass => "classes that the split could not put on both sides; label more images of them",
         }
     }
 }
@@ -173,7 +191,9 @@ impl fmt::Display for Problem {
             write!(f, "{}: ", task.key())?;
         }
         match self.message.split_once("; ") {
-            _ if self.kind <= Kind::MostImagesLost => write!(f, "{}", self.message)?,
+            _ if self.kind <= Kind::MostImagesLost || self.kind == Kind::NumberedClasses => {
+                write!(f, "{}", self.message)?
+            }
             Some((what, cure)) => write!(f, "{what} ({}); {cure}", self.count)?,
             None => write!(f, "{} ({})", self.message, self.count)?,
         }
@@ -199,6 +219,10 @@ pub struct Problems {
 impl Problems {
     pub fn of(split: Task) -> Self {
         Self { split: Some(split), found: Vec::new() }
+    }
+
+    pub fn split(&self) -> Option<Task> {
+        self.split
     }
 
     pub fn add(&mut self, kind: Kind, file: &Path, line: Option<u32>, detail: impl fmt::Display) {

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod client;
+mod releases;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -14,7 +15,8 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use catalog::Source;
-pub use catalog::{Archive, COCO_LABELS, COCO_TRAIN, COCO_VAL, COCO128, release_names};
+pub use catalog::{Archive, COCO_LABELS, COCO_TRAIN, COCO_VAL, COCO128};
+pub use releases::release_names;
 
 use crate::error::{Error, Result};
 use crate::files::atomic;
@@ -64,12 +66,13 @@ pub type Progress<'a> = &'a dyn Fn(&str, u64, u64);
 
 /// Whether `name`, such as `yolov5s`, is one of the release weights.
 pub fn is_release(name: &str) -> bool {
-    catalog::release(name).is_some()
+    releases::find(name).is_some()
 }
 
 /// The verified `.pt` file of a release in the cache, downloaded if it is not there.
 pub fn weights(name: &str, network: &Network, progress: Progress) -> Result<PathBuf> {
-    let source = catalog::release(name).ok_or_else(|| Error::input(format!("{name} is not the name of a release")))?;
+    let (source, licence) =
+        releases::find(name).ok_or_else(|| Error::input(format!("{name} is not the name of a release")))?;
     let folder = cache_dir().join("weights");
     let path = folder.join(&source.file);
     let cached = || path.is_file().then(|| verify(&path, &source, progress));
@@ -81,7 +84,10 @@ pub fn weights(name: &str, network: &Network, progress: Progress) -> Result<Path
     network.refuse_if_offline(&source.file, &[&source], &folder)?;
     let _turn = take_turn(&folder, name)?;
     if !matches!(cached(), Some(Ok(()))) {
-        tracing::info!("{} is Ultralytics' work and carries their licence (GPL-3.0), not this program's", source.file);
+        tracing::info!("{licence}");
+        if source.sha256.is_none() {
+            tracing::warn!("no SHA-256 is known for {}, so it is only checked to be a whole archive", source.file);
+        }
         fetch(&source, &folder, network, progress)?;
     }
     Ok(path)
@@ -223,9 +229,12 @@ fn fetch(source: &Source, folder: &Path, network: &Network, progress: Progress) 
     Err(Error::failed(format!("cannot download {}; {again}, or{}", faults.join("; "), network.by_hand(source, folder))))
 }
 
-/// Compares the file with the source's SHA-256, if it has one. The error says what is wrong.
+/// Compares the file with the source's SHA-256. The error says what is wrong.
 fn verify(path: &Path, source: &Source, progress: Progress) -> Result<(), String> {
-    let Some(expected) = source.sha256 else { return Ok(()) };
+    let Some(expected) = source.sha256 else {
+        // A `.pt` file is a zip archive. A dataset's is checked as it is unpacked.
+        return if source.growth == 0 { unpack::is_archive(path) } else { Ok(()) };
+    };
     let unreadable = |cause| format!("cannot read it: {cause}");
     let mut file = File::open(path).map_err(unreadable)?;
     let (what, total) = (format!("Verifying {}", source.file), file.metadata().map_err(unreadable)?.len());

@@ -5,6 +5,7 @@
 
 mod classes;
 mod completeness;
+pub mod disputes;
 mod findings;
 mod gallery;
 mod outputs;

@@ -11,6 +11,11 @@ use crate::error::{Error, Result};
 
 const LOCK_FILE: &str = ".lock";
 
+/// Whether a run has written to this folder.
+pub fn is_run_folder(folder: &Path) -> bool {
+    folder.join(LOCK_FILE).is_file()
+}
+
 /// Tells a folder from another that takes its name after it is renamed.
 #[derive(Debug)]
 pub struct Identity(Option<Handle>);

@@ -2,13 +2,12 @@
 
 mod yaml;
 
-use std::borrow::Cow;
-use std::fmt;
 use std::io::Read;
 use std::path::Path;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
+use unicode_normalization::UnicodeNormalization;
 pub use yaml::{Shape, YAML_LIMIT, Yaml, parse_yaml, parse_yaml_as};
 
 use crate::error::{Error, Result};
@@ -50,22 +49,18 @@ fn read_if(path: &Path, limit: u64, accept: impl Fn(&[u8]) -> Result<()>) -> Res
 
 /// Reads a text file of at most `limit` bytes; see [`decode_text`].
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
-    let is_text = |start: &[u8]| {
-        let start = decode_text(start.to_vec(), None).0;
-        check_text(&start).map_err(|fault| Error::input(format!("{}: {fault}", path.display())))
-    };
-    let (text, doubt) = decode_text(read_if(path, limit, is_text)?, None);
+    let is_text =
+        |start: &[u8]| check_text(start).map_err(|fault| Error::input(format!("{}: {fault}", path.display())));
+    let (text, doubt) = decode_text(&read_if(path, limit, is_text)?, None);
     if let Some(doubt) = doubt {
         tracing::warn!("{}: {doubt}; if names look wrong, save it as UTF-8", path.display());
     }
     Ok(text)
 }
 
-/// Refuses what has too many control characters near its start to be text.
-pub fn check_text(text: &str) -> Result<(), &'static str> {
-    let start = || text.chars().take(START_BYTES);
-    let controls = start().filter(|c| c.is_control() && !c.is_whitespace()).count();
-    if controls > (start().count() / 32).max(16.min(start().count() / 4)) {
+/// Refuses a file that has more than a stray null character near its start.
+pub fn check_text(bytes: &[u8]) -> Result<(), &'static str> {
+    if UTF_8.decode(&bytes[..bytes.len().min(START_BYTES)]).0.matches('\0').count() > 3 {
         return Err(
             "not a text file, or UTF-16 without a byte order mark; check the path, unpack it if it is an archive, or save it as UTF-8",
         );
@@ -73,46 +68,34 @@ pub fn check_text(text: &str) -> Result<(), &'static str> {
     Ok(())
 }
 
-/// Why decoded text may not be what was written.
-#[derive(Debug, PartialEq)]
-pub enum Doubt {
-    Guessed(&'static Encoding),
-    Malformed(&'static Encoding),
+/// The text with `\n` for each line end, and why it may not be what was written.
+///
+/// `encoding_rs` follows a byte order mark, else the encoding that the file `declared`, else `chardetng`'s.
+pub fn decode_text(bytes: &[u8], declared: Option<&'static Encoding>) -> (String, Option<String>) {
+    let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(bytes) + SAMPLE_BYTES)];
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(sample, sample.len() == bytes.len());
+    let (text, encoding, malformed) =
+        declared.unwrap_or(detector.guess(Some(WESTERN), Utf8Detection::Allow)).decode(bytes);
+    let doubt = match (malformed, declared.is_none() && encoding.output_encoding() != UTF_8) {
+        (true, _) => Some(format!("some of it is not valid {}", encoding.name())),
+        (false, true) => Some(format!("not UTF-8, so read as {}", encoding.name())),
+        (false, false) => None,
+    };
+    (tidy(text.into_owned()), doubt)
 }
 
-impl fmt::Display for Doubt {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Guessed(encoding) => write!(f, "not UTF-8, so read as {}", encoding.name()),
-            Self::Malformed(encoding) => write!(f, "some of it is not valid {}", encoding.name()),
-        }
-    }
+/// A name as it is compared: in lower case, and in one form however its letters were composed.
+pub fn folded(name: &str) -> String {
+    if name.is_ascii() { name.to_ascii_lowercase() } else { name.nfkc().collect::<String>().to_lowercase() }
 }
 
-/// Decodes by the byte order mark, the `declared` encoding or the detector's, and ends lines with `\n`.
-pub fn decode_text(bytes: Vec<u8>, declared: Option<&'static Encoding>) -> (String, Option<Doubt>) {
-    let detected = || {
-        let sample = &bytes[..bytes.len().min(Encoding::ascii_valid_up_to(&bytes) + SAMPLE_BYTES)];
-        let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-        detector.feed(sample, sample.len() == bytes.len());
-        detector.guess(Some(WESTERN), Utf8Detection::Allow)
-    };
-    let (text, encoding, malformed) = declared.unwrap_or_else(detected).decode(&bytes);
-    let guessed = declared.is_none() && encoding.output_encoding() != UTF_8;
-    let doubt = if malformed { Some(Doubt::Malformed(encoding)) } else { guessed.then_some(Doubt::Guessed(encoding)) };
-    let mut text = match text {
-        Cow::Owned(text) => text,
-        // The bytes are the text already, and a large file is not copied.
-        Cow::Borrowed(_) => String::from_utf8(bytes).expect("only UTF-8 is borrowed"),
-    };
+fn tidy(mut text: String) -> String {
     // Joining files leaves byte order marks in the middle, and `copy /a` ends a file with Ctrl-Z.
     if text.contains('\u{feff}') || text.ends_with('\u{1a}') {
         text.retain(|c| !matches!(c, '\u{feff}' | '\u{1a}'));
     }
-    if text.contains('\r') {
-        text = text.replace("\r\n", "\n").replace('\r', "\n");
-    }
-    (text, doubt)
+    if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text }
 }
 
 #[cfg(test)]
@@ -134,7 +117,7 @@ mod tests {
             wide(&marked, u16::to_be_bytes),
         ];
         for bytes in files {
-            assert_eq!(decode_text(bytes, None), (clean.to_owned(), None));
+            assert_eq!(decode_text(&bytes, None), (clean.to_owned(), None));
         }
     }
 
@@ -150,8 +133,9 @@ mod tests {
         let mut wrong = Vec::new();
         for (encoding, names) in western.map(|names| (WINDOWS_1252, names)).into_iter().chain(others) {
             let text = format!("train: images/train\nnames: [{names}]\n");
-            let found = decode_text(encoding.encode(&text).0.into_owned(), None);
-            wrong.extend((found != (text, Some(Doubt::Guessed(encoding)))).then_some(found));
+            let found = decode_text(&encoding.encode(&text).0, None);
+            let doubt = format!("not UTF-8, so read as {}", encoding.name());
+            wrong.extend((found != (text, Some(doubt))).then_some(found));
         }
         assert_eq!(wrong, []);
     }
@@ -159,13 +143,13 @@ mod tests {
     #[test]
     fn a_stray_byte_far_into_utf_8_is_reported() {
         let bytes = ["é".repeat(SAMPLE_BYTES).as_bytes(), b"\xff"].concat();
-        assert_eq!(decode_text(bytes, None).1, Some(Doubt::Malformed(UTF_8)));
+        assert_eq!(decode_text(&bytes, None).1.unwrap(), "some of it is not valid UTF-8");
     }
 
     #[test]
     fn utf_16_without_a_mark_is_refused_by_name() {
-        let wide = "nc: 1\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert!(check_text(&decode_text(wide, None).0).unwrap_err().contains("UTF-16 without a byte order mark"));
+        let wide: Vec<_> = "nc: 1\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert!(check_text(&wide).unwrap_err().contains("UTF-16 without a byte order mark"));
     }
 
     #[test]

@@ -25,7 +25,7 @@ use std::path::Path;
 pub use columns::Columns;
 pub use event::{About, EpochRow, Event, Step, Trained, Validating, best_row};
 pub use log::{init_logging, log_to};
-pub use pictures::{BoxMark, draw_boxes, plot_evolution};
+pub use pictures::{Album, BoxMark, SHEET_TILES, contact_sheet, draw_boxes, plot_evolution, tile};
 pub use progress::Bar;
 pub use reporter::Reporter;
 pub use summary::{introduce, log_validation, print_validation, save_validation};

@@ -55,6 +55,7 @@ pub fn search(context: Context, changes: &Changes, resumed: Option<&Path>) -> Re
         Some(path) => Folder::shared(context, || RunFolder::reuse(path))?,
         None => Folder::create(context, &settings)?,
     };
+    inputs.keep_split(context, &folder, &mut settings)?;
     let mut history = History { recipe: origin.recipe, columns, generations: Vec::new() };
     history.read(&folder.path.join(RESULTS))?;
     context.ranks.meet()?;

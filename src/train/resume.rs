@@ -112,6 +112,8 @@ impl Resume {
         }
         settings.no_amp |= cursor.f32_only;
         let home = home_of(file);
+        let own_split = crate::data::moved_split(&settings.data, folder_of(folder_of(file)));
+        settings.data = own_split.unwrap_or(settings.data);
 
         let planned = cursor.epochs;
         if settings.time.is_some() && settings.time != stored.settings.time {
@@ -170,6 +172,7 @@ impl Resume {
         if !context.ranks.leaders(folder.checkpoint("best").is_file())? {
             (record.kept_fitness, record.kept_epoch) = (None, None);
         }
+        inputs.keep_split(context, &folder, &mut run.settings)?;
         run.folder = Some(folder);
         provenance::take_over(&run, &inputs.dataset, &stored.settings, &mut record)?;
         let batches = run.feed.batches();

@@ -16,7 +16,7 @@ use super::schedule::choose_optimizer;
 use super::settings::{DEFAULT_GRAPH, Settings, optimizer_name};
 use crate::checkpoint::{self, Checkpoint};
 use crate::compute::Compute;
-use crate::data::{Claims, DataConfig, Dataset, ScanOptions, Task};
+use crate::data::{Claims, DataConfig, Dataset, Division, ScanOptions, Task};
 use crate::device::Request;
 use crate::error::{Error, Result};
 use crate::families::{self, Anchors, Recipe, Spec};
@@ -31,7 +31,9 @@ pub fn new_run<'a>(context: Context<'a>, changes: &Changes) -> Result<Ready<'a>>
     let (inputs, origin, settings) = Inputs::with_origin(context, changes)?;
     let mut ready = inputs.begin(context, settings, &origin, None)?;
     ready.record.digests = Some(Digests::of(&inputs.dataset));
-    ready.run.folder = Some(Folder::create(context, &ready.run.settings)?);
+    let folder = Folder::create(context, &ready.run.settings)?;
+    inputs.keep_split(context, &folder, &mut ready.run.settings)?;
+    ready.run.folder = Some(folder);
     Ok(ready)
 }
 
@@ -182,13 +184,25 @@ impl Inputs {
                 let options = ScanOptions { single_cls: given.single_cls, fraction: given.fraction };
                 let progress = |_: &str, done, total| bar.set(done, total);
                 let dataset = Dataset::load(&config, &[Task::Train, Task::Val], &options, &progress);
-                Ok((config.origin, dataset?, other))
+                Ok((config.address, dataset?, other))
             });
             (joined(compute), files)
         });
         let (compute, (data, dataset, other)) = (compute?, files?);
         settings.data = data;
         Ok((Self { compute, dataset }, other))
+    }
+
+    /// Saves a validation split that was held out, and makes it the run's dataset.
+    pub fn keep_split(&self, context: Context, folder: &Folder, settings: &mut Settings) -> Result<()> {
+        let Some(division) = &self.dataset.division else { return Ok(()) };
+        folder.writable().map_or(Ok(()), |path| division.save(path))?;
+        settings.data = Division::address(&folder.path);
+        if context.ranks.gather(division.digest())?.iter().any(|digest| *digest != division.digest()) {
+            let data = settings.data.display();
+            return Err(Error::input(format!("the ranks have split the dataset differently; give them --data {data}")));
+        }
+        Ok(())
     }
 
     /// A run from its first batch, without a folder. `feed` is that of an earlier run on the same images.

@@ -60,9 +60,12 @@ fn a_clean_dataset_is_counted_in_text_and_in_json() {
         "train": {"images": 3, "boxes": 2, "backgrounds": 2, "classes": [1, 1]},
         "val": {"images": 1, "boxes": 1, "backgrounds": 0, "classes": [1, 0]},
     });
+    let mut found = report(&check(&scratch).succeeded());
+    let backgrounds: Vec<std::path::PathBuf> = serde_json::from_value(found["backgrounds"].take()).unwrap();
+    assert_eq!(found, json!({"names": ["cat", "dog"], "splits": splits, "problems": [], "backgrounds": null}));
     assert_eq!(
-        report(&check(&scratch).succeeded()),
-        json!({"names": ["cat", "dog"], "splits": splits, "problems": []})
+        backgrounds.iter().map(|path| path.file_name().unwrap()).collect::<Vec<_>>(),
+        ["no label.PNG", "空.png"]
     );
     let text = scratch.run(&["check", "--data", "set/data.yaml"]).succeeded().stdout;
     assert!(text.contains("3        1  images") && text.contains("1        0    1: dog"), "{text}");
@@ -258,7 +261,8 @@ fn the_scan_is_cached_outside_the_dataset_and_notices_a_change() {
     let classes = || report(&check(&scratch).succeeded())["splits"]["val"]["classes"].clone();
     settle();
     assert_eq!([classes(), classes()], [json!([1, 0]), json!([1, 0])]);
-    assert_eq!((files("set").count(), files("cache").count()), (5, 2));
+    // Each split has a file of labels and one of thumbnails.
+    assert_eq!((files("set").count(), files("cache").count()), (5, 4));
 
     scratch.write("set/labels/val/v.txt", ROW.replacen('0', "1", 1));
     settle();
@@ -272,4 +276,15 @@ fn the_generated_dataset_is_found_by_name_and_is_clean() {
     let report =
         report(&Scratch::new().run(&["check", "--data", "shapes.yaml", "--imgsz", "96", "--json"]).succeeded());
     assert!(matches!(counts(&report), [256, 257..=768, 64, 65..=192]) && problems(&report).is_empty(), "{report}");
+}
+
+#[test]
+fn ultralytics_descriptions_load_from_any_working_folder() {
+    for (classes, names) in [("nc: 2", ["0", "1"]), ("names:\n  0: cat\n  1: dog", ["cat", "dog"])] {
+        let yaml = format!("path:\ntrain: images/train\nvalidation: images/val\ntest:\nchannels: 3\n{classes}");
+        let scratch = plain(&[("data.yaml", &yaml)]);
+        scratch.write("images/train/other.txt", "");
+        let report = report(&check(&scratch).succeeded());
+        assert_eq!((counts(&report), &report["names"], problems(&report)), ([1, 2, 1, 1], &json!(names), vec![]));
+    }
 }

@@ -320,3 +320,17 @@ fn an_unknown_name_or_a_mirror_that_is_no_address_is_refused_at_once() {
     server.run(&scratch, &["download", "coco128", "--mirror", "/srv/files"]).failed(2, &["not a web address"]);
     assert!(server.targets().is_empty());
 }
+
+#[test]
+fn weights_without_a_known_hash_say_so_and_must_be_an_archive() {
+    let scratch = Scratch::new();
+    Server::of_file(b"<html>".to_vec()).run(&scratch, &["download", "yolov5nu"]).failed(1, &["not a zip file"]);
+    assert!(!scratch.path("cache/weights/yolov5nu.pt").exists());
+    let server = Server::of_file(zip_with(&[("archive/data.pkl", "")], |_| ()));
+    let said = server.run(&scratch, &["download", "yolov5nu.pt", "yolov7_training"]).succeeded().stderr;
+    for part in ["no SHA-256 is known for yolov5nu.pt", "(AGPL-3.0)", "the YOLOv7 authors' work"] {
+        assert!(said.contains(part), "no {part:?} in:\n{said}");
+    }
+    server.run(&scratch, &["download", "yolo11n"]).failed(1, &["should be 0ebbc80d"]);
+    assert_eq!(server.targets(), ["/files/yolov5nu.pt", "/files/yolov7_training.pt", "/files/yolo11n.pt"]);
+}

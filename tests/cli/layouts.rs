@@ -72,6 +72,7 @@ fn a_label_file_belongs_to_the_image_whose_path_it_mirrors() {
     assert_reads(&dataset(&both("images"), "images/1.png labels/1.txt images/backgrounds/1.png"), 2, 1, &[]);
     let stale = "images/a/1.png labels/a/1.txt images/a/2.png images/b/2.png labels/2.txt";
     assert_reads(&dataset(&both("images"), stale), 3, 1, &["unused_label_file"]);
+    assert_reads(&dataset(&both("images"), "images/a/1.png labels/a/1.txt voc/1.xml"), 1, 1, &[]);
     assert_reads(&dataset(&both("[images, empty]"), "images/1.png labels/1.txt empty/1.png"), 2, 1, &[]);
     // The owner is in a split that is not being read.
     let scratch = dataset(
@@ -112,7 +113,7 @@ fn a_missing_image_is_never_replaced_by_a_namesake() {
     for (names, files, images, kinds) in [
         ("1.png cam1/2.png cam2/1.png", "images/1.png images/cam1/2.png", 2, &["missing_image"][..]),
         ("cam1/2.png cam2/1.png", "images/1.png images/cam1/2.png", 1, &["missing_image"]),
-        ("1.png 2.png", "train/1.png images/1.png images/2.png", 1, &["missing_image"]),
+        ("1.png 2.png", "images/1.png train/2.png", 1, &["missing_image"]),
         ("/old/cam1/2.png /old/cam2/1.png", "images/cam1/2.png 1.png", 1, &["relocated", "missing_image"]),
         ("/x/1.png /y/1.png /x/2.png /x/3.png", "1.png 2.png 3.png", 2, &["relocated", "repeated_image"]),
         ("1.png 1.png 2.png 3.png", "1.png 2.png 3.png", 2, &["repeated_image"]),
@@ -278,4 +279,13 @@ fn training_and_its_report_say_what_check_knows() {
             assert!(text.contains(part), "no {part:?} in:\n{text}");
         }
     }
+}
+
+#[test]
+fn accents_match_however_they_are_composed() {
+    let scratch = dataset("train: a\nval: a", "a/e\u{301}.png a/2.png");
+    scratch.write("set/a/\u{e9}.xml", VOC.replace("cat", "caf\u{e9}"));
+    scratch.write("set/a/2.xml", VOC.replace("cat", "cafe\u{301}"));
+    assert_reads(&scratch, 2, 2, &[]);
+    assert_eq!(check(&scratch)["names"], json!(["caf\u{e9}"]));
 }

@@ -6,6 +6,7 @@ mod datasets;
 mod devices;
 mod downloads;
 mod export;
+mod folders;
 mod foreign_flags;
 mod harness;
 #[cfg(unix)]
@@ -15,6 +16,7 @@ mod layouts;
 mod library;
 #[cfg(unix)]
 mod lost_work;
+mod mending;
 mod models;
 mod outputs;
 mod promises;

@@ -44,9 +44,9 @@ impl Disk {
         path.strip_prefix(known).ok()?.iter().try_fold(known.to_owned(), |folder, name| self.child(&folder, name))
     }
 
-    /// The entry of `folder` with this name, else the only one that differs from it in case alone.
+    /// The entry of `folder` with this name, else the only one that differs from it only in case or in how accents are composed.
     pub fn child(&mut self, folder: &Path, name: &OsStr) -> Option<PathBuf> {
-        let folded = |name: &OsStr| name.to_string_lossy().to_lowercase();
+        let folded = |name: &OsStr| crate::files::text::folded(&name.to_string_lossy());
         let listing = self.0.entry(folder.to_owned()).or_insert_with(|| {
             let mut listing = HashMap::<_, Vec<_>>::new();
             for name in std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name()) {

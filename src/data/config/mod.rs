@@ -1,11 +1,14 @@
 //! data.yaml: where the splits are and what the classes are called.
 
+mod discover;
+mod holdout;
 mod locate;
 mod node;
 mod splits;
 
 use std::path::{Path, PathBuf};
 
+pub use holdout::{Holdout, LISTS, Saved, list_row, moved_split};
 pub use locate::{Bases, Disk, MAX_TAIL, parts, portable};
 use node::Node;
 pub use splits::Entry;
@@ -50,8 +53,14 @@ impl Task {
 /// A dataset's description.
 #[derive(Clone, Debug)]
 pub struct DataConfig {
-    /// What opens it again from any folder: the file's absolute path, or the name of a built-in dataset.
-    pub origin: PathBuf,
+    /// What opens it again from any folder: an absolute path, or the name of a built-in dataset.
+    pub address: PathBuf,
+    /// What messages call it: its file, or its folder if it has none.
+    pub(super) origin: PathBuf,
+    /// What was found in a folder that nothing describes, in words.
+    pub(super) discovered: Option<String>,
+    /// How the validation images are taken from `train`, if they are.
+    pub(super) holdout: Option<Holdout>,
     pub(super) bases: Bases,
     pub names: Option<Vec<String>>,
     pub(super) nc: Option<usize>,
@@ -65,7 +74,7 @@ pub struct DataConfig {
 }
 
 impl DataConfig {
-    /// Opens a data.yaml, a folder that holds one, a Darknet `.data` file or a built-in dataset.
+    /// Opens a data.yaml, a Darknet `.data` file, a folder with or without one, or a built-in dataset.
     pub fn open(data: &Path) -> Result<Self> {
         if let Some(public) = Public::named(data) {
             let folder = public.folder();
@@ -76,21 +85,36 @@ impl DataConfig {
             );
         }
         if builtin::name_in(data).is_some_and(|name| Some(name) == DEMO.strip_suffix(".yaml")) {
-            return Ok(Self { origin: DEMO.into(), ..Self::open(&super::shapes::demo()?)? });
+            return Ok(Self { address: DEMO.into(), origin: DEMO.into(), ..Self::open(&super::shapes::demo()?)? });
         }
-        let file = description_at(data)?;
-        let mut text = read_text(&file, YAML_LIMIT)?;
-        if has_extension(&file, &["data"]) {
+        let path = absolute(data)?;
+        if !path.is_dir() {
+            return Self::read(&path);
+        }
+        let mut config = match description_in(&path)? {
+            Some(file) => Self::read(&file)?,
+            None => Self::parse("", path.clone(), &path)?,
+        };
+        config.complete_from(&path)?;
+        Ok(config)
+    }
+
+    fn read(file: &Path) -> Result<Self> {
+        let mut text = read_text(file, YAML_LIMIT)?;
+        if has_extension(file, &["data"]) {
             text = text.lines().map(|line| line.replacen('=', ": ", 1).replacen("classes", "nc", 1) + "\n").collect();
         }
-        Self::parse(&text, file.clone(), file.parent().unwrap_or(&file))
+        Self::parse(&text, file.to_owned(), file.parent().unwrap_or(file))
     }
 
     pub(super) fn parse(text: &str, origin: PathBuf, folder: &Path) -> Result<Self> {
         let root = Node::parse(text, &origin.display().to_string())?;
         let bases = Bases::new(folder, None);
         let mut config = Self {
+            address: origin.clone(),
             origin,
+            discovered: None,
+            holdout: None,
             bases,
             names: None,
             nc: None,
@@ -107,7 +131,10 @@ impl DataConfig {
             let path = node.text().ok_or_else(|| config.error(&["path"], "`path` must be one folder"))?;
             config.bases = Bases::new(folder, Some(path));
         }
-        config.read_splits(&root)?;
+        match get(holdout::SOURCE) {
+            Some(source) => config.read_saved_split(&root, source)?,
+            None => config.read_splits(&root).and_then(|()| config.read_share())?,
+        }
         config.keypoints = get("kpt_shape").map(|node| config.read_keypoints(node)).transpose()?;
         config.nc = get("nc").and_then(Node::text).and_then(|text| text.parse().ok());
         config.names = get("names").map(|node| config.read_names(node)).transpose()?.filter(|names| !names.is_empty());
@@ -206,40 +233,44 @@ pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|found| extensions.iter().any(|wanted| found.eq_ignore_ascii_case(wanted)))
 }
 
-/// The absolute path of the description that `--data` means.
-fn description_at(data: &Path) -> Result<PathBuf> {
+/// The file or folder that `--data` means.
+fn absolute(data: &Path) -> Result<PathBuf> {
     let given = if data.exists() { data.to_owned() } else { portable(&data.to_string_lossy()) };
     let shown = data.display();
     if !given.exists() {
-        let cure = format!("give the path of a data.yaml, or one of the built-in coco128.yaml, coco.yaml and {DEMO}");
+        let cure = format!(
+            "give a folder of labelled images, a data.yaml, or one of the built-in coco128.yaml, coco.yaml and {DEMO}"
+        );
         return Err(Error::input(format!("{shown}: no such file; {cure}")));
     }
     let path = locate::tidy(std::path::absolute(&given).map_err(|cause| Error::reading(data, cause))?);
     if has_extension(&path, &["json"]) && path.is_file() {
-        let cure = "write a data.yaml that names it:\n  train: annotations/train.json\n  val: annotations/val.json";
+        let cure = "give its folder, or write a data.yaml that names it:\n  train: annotations/train.json\n  val: annotations/val.json";
         // JSON is YAML too, so only an annotation file is turned away.
         if !read_text(&path, YAML_LIMIT).is_ok_and(|text| !text.contains("\"images\":")) {
             return Err(Error::input(format!("{shown}: --data takes a dataset description, not annotations; {cure}")));
         }
     }
-    if !path.is_dir() {
-        return Ok(path);
+    Ok(path)
+}
+
+fn description_in(folder: &Path) -> Result<Option<PathBuf>> {
+    let entries = std::fs::read_dir(folder).map_err(|cause| Error::reading(folder, cause))?;
+    let is_description = |file: &PathBuf| {
+        let hidden = file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"));
+        has_extension(file, &["yaml", "yml", "data"]) && !hidden && file.is_file()
+    };
+    let mut found: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_description).collect();
+    found.sort_unstable();
+    let usual = found.iter().position(|file| file.file_stem().is_some_and(|stem| stem == "data" || stem == "dataset"));
+    match usual {
+        Some(index) => Ok(Some(found.swap_remove(index))),
+        None if found.len() <= 1 => Ok(found.pop()),
+        None => Err(Error::input(format!(
+            "{}: several YAML files in this folder; give --data the one that describes the dataset",
+            folder.display()
+        ))),
     }
-    let entries = std::fs::read_dir(&path).map_err(|cause| Error::reading(data, cause))?;
-    let found: Vec<_> = entries
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|file| has_extension(file, &["yaml", "yml", "data"]) && file.is_file())
-        .collect();
-    let usual = found.iter().find(|file| file.file_stem().is_some_and(|stem| stem == "data" || stem == "dataset"));
-    usual.or(found.first().filter(|_| found.len() == 1)).cloned().ok_or_else(|| {
-        Error::input(match found.len() {
-            0 => format!(
-                "{shown}: no data.yaml in this folder; write one like this, with your folders and classes:\n{TEMPLATE}"
-            ),
-            _ => format!("{shown}: several YAML files in this folder; give --data the one that describes the dataset"),
-        })
-    })
 }
 
 #[cfg(test)]

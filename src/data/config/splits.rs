@@ -13,10 +13,16 @@ use crate::error::Result;
 pub struct Written {
     pub(super) paths: Vec<String>,
     /// These two have no path, one for all of `paths`, or one for each.
-    images: Vec<String>,
-    labels: Vec<String>,
+    pub(super) images: Vec<String>,
+    pub(super) labels: Vec<String>,
     /// The key that gives `paths`, if it is not the split's own.
     key: Option<&'static str>,
+}
+
+impl Written {
+    pub(super) fn new(paths: Vec<String>, labels: Vec<String>) -> Self {
+        Self { paths, labels, ..Self::default() }
+    }
 }
 
 /// One part of a split.
@@ -95,14 +101,15 @@ impl DataConfig {
 
     /// Whether it describes this split.
     pub fn has(&self, task: Task) -> bool {
-        !self.splits[task as usize].paths.is_empty()
+        !self.splits[task as usize].paths.is_empty() || (task == Task::Val && self.holdout.is_some())
     }
 
-    /// The folders and files of a split.
+    /// The folders and files of a split. A validation split that is held out has those of `train`.
     pub(in crate::data) fn locate(&self, task: Task, problems: &mut Problems) -> Result<Vec<Entry>> {
+        let task = if task == Task::Val && self.holdout.is_some() { Task::Train } else { task };
         let (key, written) = (task.key(), &self.splits[task as usize]);
         if !self.has(task) {
-            let hint = if task == Task::Val { " (for a first try it may be the same as `train`)" } else { "" };
+            let hint = if task == Task::Val { ", or `val: 0.2` to hold out a fifth of `train`" } else { "" };
             let what =
                 format!("no `{key}` entry; add `{key}:` with a folder of images, a list file or a COCO file{hint}");
             return Err(self.error(&[], what));

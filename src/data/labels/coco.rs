@@ -11,13 +11,19 @@ use super::{Class, Gatherer, MAX_BOXES, Object, Rows, are_fractions, bounds, is_
 use crate::data::ImageId;
 use crate::data::problems::{Kind, excerpt};
 use crate::error::{Error, Result};
-use crate::files::text::read_text;
+use crate::files::text::{decode_text, read_bytes, read_text};
 use crate::geometry::Size;
 
 /// The largest annotation file, in bytes. COCO's own is 450 MiB.
-const FILE_LIMIT: u64 = 2 << 30;
+pub const FILE_LIMIT: u64 = 2 << 30;
 const NEEDS: &str =
     "COCO needs `images` (id, file_name), `annotations` (image_id, category_id, bbox) and `categories` (id, name)";
+
+/// Whether a JSON file is meant as COCO annotations, sound or not.
+pub fn is_meant(path: &Path) -> bool {
+    let text = decode_text(&read_bytes(path, FILE_LIMIT).unwrap_or_default(), None).0;
+    text.contains("\"file_name\"") && text.contains("\"images\"") && !text.contains("\"caption\"")
+}
 
 #[derive(Deserialize)]
 pub struct File {

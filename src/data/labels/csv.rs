@@ -7,11 +7,14 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 
 use super::{Class, Gatherer, MAX_BOXES, Object, Rows, are_fractions, bounds, number};
 use crate::data::config::portable;
+use crate::data::is_image;
 use crate::data::problems::{Kind, excerpt};
 use crate::error::{Error, Result};
-use crate::files::text::read_text;
+use crate::files::text::{decode_text, read_bytes, read_text};
 use crate::geometry::Size;
 
+/// Roboflow puts one among the images of each split.
+pub const ROBOFLOW_NAME: &str = "_annotations.csv";
 /// The largest file, in bytes.
 const FILE_LIMIT: u64 = 1 << 30;
 /// How far down the header may be, below a title or empty rows.
@@ -32,6 +35,11 @@ const NEEDED: usize = 6;
 const RETINANET: Columns = [Some(0), Some(5), Some(1), Some(2), Some(3), Some(4), None, None];
 
 type Columns = [Option<usize>; HEADINGS.len()];
+
+/// Whether a file starts as a table of boxes does.
+pub fn is_meant(path: &Path) -> bool {
+    layout(&decode_text(&read_bytes(path, FILE_LIMIT).unwrap_or_default(), None).0).is_some()
+}
 
 pub struct File {
     pub images: Vec<Image>,
@@ -56,7 +64,7 @@ impl File {
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let wrong = |line: u32, what: &str| Error::input(format!("{}:{line}: {what}", path.display()));
         let Some((delimiter, columns, skipped)) = layout(text) else {
-            let cure = "its header must name filename, class, xmin, ymin, xmax and ymax, each once";
+            let cure = "its header must name filename, class, xmin, ymin, xmax and ymax, each once, or its first row be like `a.jpg,10,20,90,80,cat`";
             return Err(wrong(1, &format!("not a table of boxes; {cure}")));
         };
         let (mut images, mut by_name) = (Vec::new(), HashMap::<PathBuf, usize>::new());
@@ -183,9 +191,17 @@ fn layout(text: &str) -> Option<(u8, Columns, usize)> {
         start.find_map(|(index, (_, record))| Some((delimiter, header(&record)?, index + 1)))
     };
     let bare = |delimiter| {
-        let (_, first) = records(text, delimiter).find(|(_, record)| record.iter().any(|cell| !cell.is_empty()))?;
-        let fits = first.len() == NEEDED && (1..5).all(|at| first[at].is_empty() || number(&first[at]).is_some());
-        fits.then_some((delimiter, RETINANET, 0))
+        // A title fills a cell or two. So does a background's row, but with an image's name.
+        let is_row = |record: &StringRecord| {
+            record.iter().filter(|cell| !cell.is_empty()).count() > 2
+                || record.get(0).is_some_and(|cell| is_image(Path::new(cell)))
+        };
+        let (skipped, (_, first)) =
+            records(text, delimiter).take(HEADER_ROWS).enumerate().find(|(_, (_, record))| is_row(record))?;
+        let fits = first.len() >= NEEDED
+            && first.iter().skip(NEEDED).all(str::is_empty)
+            && (1..5).all(|at| first[at].is_empty() || number(&first[at]).is_some());
+        fits.then_some((delimiter, RETINANET, skipped))
     };
     delimiters().find_map(headed).or_else(|| delimiters().find_map(bare))
 }
@@ -210,6 +226,7 @@ mod tests {
             "sep=;\nMy boxes;;\n\nFile Name;Class;X Min;Y Min;X Max;Y Max;\na.jpg;cat;50;25;100;62,5;\n",
             "ymax\txmax\tymin\txmin\tnote\tlabel\timage\n62.5\t100\t25\t50\t\tcat\ta.jpg",
             "a.jpg,50,25,100,62.5,cat\nb.jpg,,,,,\n",
+            "sep=;\nExported;today;;;;\na.jpg;50;25;100;62,5;cat;\n",
             &format!("{HEADER}a.jpg,200,100,cat,0.25,0.25,0.5,0.625\n"),
         ] {
             let boxes: Vec<_> = rows(text).rows.into_iter().map(|row| (row.class, row.corners)).collect();

@@ -190,7 +190,7 @@ impl Gatherer {
 }
 
 /// A finite number in any notation: with a decimal comma, a typographic minus, full-width digits or a percent sign.
-fn number(text: &str) -> Option<f64> {
+pub fn number(text: &str) -> Option<f64> {
     let plain = |c: char| match c {
         ',' => '.',
         '−' | '–' => '-',

@@ -117,7 +117,7 @@ pub fn open_jpeg<R: ZByteReaderTrait>(reader: R) -> Result<(JpegDecoder<R>, Size
 }
 
 /// Decodes any supported kind as it is stored. Transparency is dropped, as in OpenCV.
-fn decode_any(file: &[u8]) -> Result<Picture, Fault> {
+pub fn decode_any(file: &[u8]) -> Result<Picture, Fault> {
     if tiff::is_tiff(file) {
         return tiff::decode(file);
     }

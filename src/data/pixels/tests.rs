@@ -162,3 +162,29 @@ fn an_unusable_image_says_why() {
     }
     assert!(load_image(saved(&giant).path()).unwrap_err().to_string().contains("limit"));
 }
+
+/// `PROPTEST_CASES` makes a fuzzer of it. Nothing here catches a panic.
+#[test]
+fn damaged_files_of_the_rare_kinds_give_pixels_or_a_fault() {
+    use proptest::sample::{Index, select};
+    use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
+    let folder = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/images");
+    let names = [
+        "arithmetic.jpg",
+        "lzw-tiles.tif",
+        "planar-tiles.tif",
+        "ycbcr-jpeg.tif",
+        "big.tif",
+        "palette4.tif",
+        "cmyk.tif",
+    ];
+    let files = names.map(|name| std::fs::read(folder.join(name)).unwrap()).to_vec();
+    let edits = proptest::collection::vec(proptest::arbitrary::any::<(Index, u8)>(), 1..4);
+    let config = Config { cases: 300, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() };
+    let outcome = TestRunner::new(contextualize_config(config)).run(&(select(files), edits), |(mut file, edits)| {
+        edits.into_iter().for_each(|(at, byte)| *at.get_mut(&mut file) = byte);
+        proptest::prop_assert!(decode::decode_any(&file).ok().is_none_or(|picture| !picture.image.is_empty()));
+        Ok(())
+    });
+    outcome.unwrap();
+}

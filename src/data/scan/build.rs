@@ -1,15 +1,16 @@
 //! Turns what was read of one split into samples, and reports what is wrong with it.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use super::classes::{Classes, Names};
 use super::read::{self, RawSplit, Source};
 use super::survey::{Wanted, likely};
-use super::{audit, finder};
+use super::{audit, finder, similar};
 use crate::data::config::Entry;
 use crate::data::labels::{Class, Row};
 use crate::data::problems::{Kind, Problems, excerpt};
-use crate::data::{DataConfig, Sample, Split, Task};
+use crate::data::{Audit, DataConfig, Sample, Split, Task};
 use crate::geometry::{Label, Rect};
 
 /// The ids between 1 and 90 that COCO does not use.
@@ -26,12 +27,15 @@ pub struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    pub fn build(mut self, raw: RawSplit, task: Task, audit_size: Option<usize>) -> Split {
+    pub fn build(mut self, raw: RawSplit, task: Task, audit: Option<Audit>) -> Split {
         let classes = Classes::new(self.names, &raw, self.problems);
         self.report_notes(&raw);
         self.report_classes(&raw, &classes);
-        if let Some(imgsz) = audit_size {
-            self.report_small_boxes(&raw, imgsz);
+        if let Some(Audit { imgsz, .. }) = audit {
+            if task == Task::Train {
+                self.report_small_boxes(&raw, imgsz);
+            }
+            self.report_similar_boxes(&raw, &classes);
         }
         self.report_emptiness(&raw, task);
 
@@ -109,8 +113,14 @@ impl Builder<'_> {
                 _ if classes.index(&row.class).is_some() => continue,
                 Class::Index(id) if self.names.gathered => (Kind::UnnamedId, format!("class {id}")),
                 Class::Index(id) => {
-                    let cure = format!("use 0 to {} or add the name", count - 1);
-                    (Kind::ClassOutOfRange, format!("class {id}, but {origin} names {count} classes; {cure}"))
+                    let (named, ids) = match count {
+                        1 => ("one class".into(), "0".into()),
+                        _ => (format!("{count} classes"), format!("0 to {}", count - 1)),
+                    };
+                    (
+                        Kind::ClassOutOfRange,
+                        format!("class {id}, but {origin} names {named}; use {ids} or add the name"),
+                    )
                 }
                 Class::Name(name) => (Kind::UnknownName, format!("`{}`", excerpt(name))),
                 Class::Category(index) => {
@@ -135,6 +145,23 @@ impl Builder<'_> {
                     let detail = format_args!("{width:.1} x {height:.1} pixels at --imgsz {imgsz}");
                     self.problems.add(Kind::SmallBox, raw.label_path(item), *line, detail);
                 }
+            }
+        }
+    }
+
+    fn report_similar_boxes(&mut self, raw: &RawSplit, classes: &Classes) {
+        let name = |row: &Row| {
+            let name = classes.index(&row.class).and_then(|class| self.names.list.get(class as usize));
+            name.map_or("a box".into(), |name| format!("`{}`", excerpt(name)))
+        };
+        for item in &raw.items {
+            let rows = &item.labels.rows;
+            for (first, second, iou) in similar::boxes(&rows.iter().map(|row| row.corners).collect::<Vec<_>>()) {
+                let (first, second) = (&rows[first], &rows[second]);
+                let image = || format!("in {}", item.path.file_name().unwrap_or_default().display());
+                let place = first.line.map_or_else(image, |line| format!("on line {line}"));
+                let detail = format!("{} has IoU {iou:.2} with {} {place}", name(second), name(first));
+                self.problems.add(Kind::SimilarBox, raw.label_path(item), second.line, detail);
             }
         }
     }
@@ -167,7 +194,10 @@ impl Builder<'_> {
             // The images are there, and their own warnings say what is wrong with them.
             _ => return,
         };
-        for (path, what) in likely(self.config, wanted, &setting) {
+        let files = raw.items.iter().filter(|item| !matches!(item.source, Source::Nowhere));
+        let read: BTreeSet<_> = files.flat_map(|item| raw.label_path(item).ancestors().take(2)).collect();
+        let is_new = |(path, _): &(PathBuf, String)| wanted == Wanted::Images || !read.contains(path.as_path());
+        for (path, what) in likely(self.config, wanted, &setting).into_iter().filter(is_new) {
             self.problems.add(kind, &path, None, what);
         }
     }

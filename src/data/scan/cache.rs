@@ -5,6 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
@@ -44,17 +45,22 @@ pub fn stamp<'a>(files: impl IntoIterator<Item = &'a Path>) -> Option<u64> {
 }
 
 /// The records of one split, by the [`stamp`] of their files. The file is a checksum, then MessagePack.
-pub struct ScanCache {
+pub struct ScanCache<T> {
     path: PathBuf,
-    pub records: HashMap<u64, Record>,
+    pub records: HashMap<u64, T>,
 }
 
-impl ScanCache {
+impl<T: Serialize + DeserializeOwned> ScanCache<T> {
     /// `key` is all that the records depend on besides their files. A missing or damaged cache is an empty one.
     pub fn open(key: impl Hash) -> Self {
+        Self::open_in("scans", (VERSION, env!("CARGO_PKG_VERSION"), key))
+    }
+
+    /// The same in another folder of the cache, for records that outlive a version.
+    pub fn open_in(folder: &str, key: impl Hash) -> Self {
         let mut hasher = Xxh3::new();
-        (VERSION, env!("CARGO_PKG_VERSION"), key).hash(&mut hasher);
-        let path = folders::cache_dir().join("scans").join(format!("{:016x}.scan", hasher.finish()));
+        key.hash(&mut hasher);
+        let path = folders::cache_dir().join(folder).join(format!("{:016x}.scan", hasher.finish()));
         let bytes = std::fs::read(&path).unwrap_or_default();
         let intact =
             bytes.split_first_chunk().filter(|(checksum, body)| u64::from_le_bytes(**checksum) == xxh3_64(body));
@@ -62,10 +68,14 @@ impl ScanCache {
     }
 
     /// Stores these records, if they differ from the stored ones. A failure only costs time, so it is no error.
-    pub fn replace(self, records: &HashMap<u64, &Record>) {
+    pub fn replace(self, records: &HashMap<u64, &T>) {
         if records.len() == self.records.len() && records.keys().all(|stamp| self.records.contains_key(stamp)) {
             return;
         }
+        self.store(records);
+    }
+
+    pub fn store(self, records: &HashMap<u64, &T>) {
         drop(self.records);
         let Ok(body) = rmp_serde::to_vec(records) else { return };
         let _ = self.path.parent().map(std::fs::create_dir_all);

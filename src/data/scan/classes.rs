@@ -1,14 +1,19 @@
 //! Decides the class names, and turns each label's class into an index in them.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
+use unicode_normalization::UnicodeNormalization;
+
 use super::read::RawSplit;
+use super::similar;
 use crate::data::DataConfig;
 use crate::data::config::{MAX_CLASSES, read_name_list};
 use crate::data::labels::Class;
 use crate::data::problems::{Kind, Problems, excerpt};
 use crate::error::Result;
+use crate::files::text::folded;
 
 /// The names of the classes.
 #[derive(Default)]
@@ -40,9 +45,17 @@ pub fn names(
     let from_list = || deciding.first().map(|(_, names)| names.clone()).unwrap_or_default();
     let from_labels = || {
         let named = rows().filter_map(|row| if let Class::Name(name) = &row.class { Some(&**name) } else { None });
-        named.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect()
+        let composed = named.collect::<HashSet<_>>().into_iter().map(|name| name.nfc().collect::<String>());
+        composed.collect::<BTreeSet<_>>().into_iter().collect()
     };
-    let from_count = || (0..config.nc.unwrap_or(0).min(MAX_CLASSES + 1)).map(|class| class.to_string()).collect();
+    // A folder that nothing describes has as many classes as its ids need.
+    let ids = || rows().filter_map(|row| if let Class::Index(id) = row.class { Some(id as usize + 1) } else { None });
+    let (count, numbered) =
+        (config.nc.or_else(|| config.discovered.as_ref().and_then(|_| ids().max())), Cell::new(false));
+    let from_count = || {
+        numbered.set(config.nc.is_none());
+        (0..count.unwrap_or(0).min(MAX_CLASSES + 1)).map(|class| class.to_string()).collect()
+    };
     let given = || config.names.clone().unwrap_or_default();
     let mut sources: [(&dyn Fn() -> Vec<String>, bool); 5] =
         [(&given, false), (&from_categories, true), (&from_list, false), (&from_labels, true), (&from_count, false)];
@@ -70,6 +83,9 @@ pub fn names(
     if names.len() > MAX_CLASSES {
         return Err(config.error(&["nc"], format!("more than the limit of {MAX_CLASSES} classes")));
     }
+    if numbered.get() {
+        problems.add(Kind::NumberedClasses, &config.bases.folder, None, "");
+    }
     if let Some(nc) = config.nc.filter(|nc| *nc != names.len()) {
         let detail = format_args!("`nc` is {nc}, but there are {} names", names.len());
         problems.add(Kind::NamesDisagree, &config.origin, config.line(&["nc"]), detail);
@@ -93,6 +109,10 @@ pub fn names(
             problems.add(Kind::RepeatedName, &config.origin, line, detail);
         }
     }
+    for twins in similar::names(&names) {
+        let twins: Vec<_> = twins.iter().map(|&class| format!("`{}`", excerpt(&names[class]))).collect();
+        problems.add(Kind::SimilarNames, &config.origin, line, twins.join(" and "));
+    }
     Ok(Names { list: names, gathered })
 }
 
@@ -110,7 +130,7 @@ impl<'a> Classes<'a> {
     pub fn new(Names { list: names, gathered }: &'a Names, split: &RawSplit, problems: &mut Problems) -> Self {
         // Reversed, so that the first of two equal names wins.
         let numbered = || names.iter().enumerate().rev().map(|(class, name)| (name.as_str(), class as u32));
-        let folded = numbered().map(|(name, class)| (name.to_lowercase(), class)).collect();
+        let folded = numbered().map(|(name, class)| (folded(name), class)).collect();
         let mut classes = Self {
             count: names.len(),
             takes_ids: !gathered,
@@ -136,7 +156,8 @@ impl<'a> Classes<'a> {
     }
 
     fn named(&self, name: &str) -> Option<u32> {
-        self.exact.get(name).or_else(|| self.folded.get(&name.to_lowercase())).copied()
+        let composed = || self.exact.get(name.nfc().collect::<String>().as_str());
+        self.exact.get(name).or_else(composed).or_else(|| self.folded.get(&folded(name))).copied()
     }
 
     pub fn index(&self, class: &Class) -> Option<u32> {

@@ -8,11 +8,11 @@ use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use crate::data::config::{Entry, has_extension};
+use unicode_normalization::UnicodeNormalization;
 
-const IMAGE_FOLDERS: [&str; 5] = ["images", "JPEGImages", "image", "imgs", "img"];
-/// In order of preference, in any case.
-const LABEL_FOLDERS: [&str; 9] = ["labels", "label", "annotations", "annotation", "ann", "txt", "xml", "xmls", "voc"];
+use crate::data::config::{Entry, has_extension};
+use crate::data::layout::{IMAGE_FOLDERS, LABEL_FOLDERS};
+
 /// Files with a class name on each line. They are never labels.
 pub const NAME_LISTS: [&str; 4] = ["classes.txt", "obj.names", "classes.names", "_darknet.labels"];
 /// Stems of text files that often lie among labels.
@@ -71,6 +71,10 @@ pub struct Finder {
     by_path: HashMap<PathBuf, usize>,
     files: Vec<LabelFile>,
     claims: Vec<Claim>,
+    /// Files that have the name of an image with labels of its own, as an export in another format has.
+    superseded: HashSet<usize>,
+    /// Lists of images, which may lie among the labels.
+    pub lists: HashSet<PathBuf>,
 }
 
 pub fn is_bystander(stem: &OsStr) -> bool {
@@ -78,9 +82,11 @@ pub fn is_bystander(stem: &OsStr) -> bool {
     BYSTANDERS.iter().any(|name| stem.split('.').next() == Some(name))
 }
 
-/// Stems match as the system's file names do.
+/// Stems match as the system's file names do, and also where macOS has taken their accents apart.
 fn key(stem: &OsStr) -> OsString {
-    if cfg!(any(windows, target_os = "macos")) { stem.to_ascii_lowercase() } else { stem.to_owned() }
+    let composed = stem.to_str().filter(|stem| !stem.is_ascii()).map(|stem| stem.nfc().collect::<String>());
+    let stem = composed.map_or_else(|| stem.to_owned(), OsString::from);
+    if cfg!(any(windows, target_os = "macos")) { stem.to_ascii_lowercase() } else { stem }
 }
 
 /// `root/images/train` as `root` and `train`, split at the last folder of images.
@@ -198,6 +204,8 @@ impl Finder {
                 mirrors.insert(file.listing);
             }
         }
+        let labelled = self.claims.iter().filter(|claim| self.mirrored(claim).next().is_some());
+        self.superseded = labelled.flat_map(|claim| &claim.files).map(|(file, _)| *file).collect();
         let above = mirrors.iter().flat_map(|listing| self.listings[*listing].folder.ancestors());
         let mirrors: HashSet<_> = above.filter_map(|folder| self.by_path.get(folder)).collect();
         let served: Vec<_> = self.claims.iter().map(|claim| served.contains(&claim.image.parent())).collect();
@@ -297,10 +305,11 @@ impl Finder {
             } else {
                 listing.touched || listing.expected
             };
-            among_labels && !claimed.contains(index) && !is_bystander(&file.name)
+            among_labels && !claimed.contains(index) && !self.superseded.contains(index) && !is_bystander(&file.name)
         };
         let mut unused: Vec<_> =
             self.files.iter().enumerate().filter(is_spare).map(|(index, _)| self.path(index)).collect();
+        unused.retain(|file| !self.lists.contains(file));
         unused.sort_unstable();
         unused
     }

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use super::placing::Search;
 use crate::data::config::{Bases, Entry, has_extension, portable};
+use crate::data::layout::is_passed_over;
 use crate::data::problems::{Kind, Problems, excerpt};
 use crate::data::{Task, is_image};
 use crate::error::{Error, Result};
 use crate::files::text::read_text;
 
 /// The largest list of images, in bytes.
-const LIST_LIMIT: u64 = 1 << 30;
+pub const LIST_LIMIT: u64 = 1 << 30;
 /// The most folders with names like a split's that are searched.
 const MAX_ALIKE: usize = 16;
 const UNSUPPORTED: [&str; 13] =
@@ -37,13 +38,12 @@ pub fn in_folder(root: &Path, problems: &mut Problems) -> Result<Vec<PathBuf>> {
         let mut entries: Vec<_> = entries.flatten().map(|entry| (entry.file_name(), entry.file_type())).collect();
         entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         for (name, file_type) in entries {
-            let (path, name) = (folder.join(&name), name.as_encoded_bytes());
-            if file_type.is_ok_and(|kind| kind.is_dir() || (kind.is_symlink() && path.is_dir())) {
-                if !name.starts_with(b".") && name != b"__MACOSX" {
-                    pending.push(path);
-                }
-            } else if name.starts_with(b"._") {
-                // macOS leaves these beside every file on a foreign disk.
+            let path = folder.join(name);
+            let is_folder = file_type.is_ok_and(|kind| kind.is_dir() || (kind.is_symlink() && path.is_dir()));
+            if is_passed_over(root, &path, is_folder) {
+                continue;
+            } else if is_folder {
+                pending.push(path);
             } else if is_image(&path) {
                 images.push(path);
             } else if has_extension(&path, &UNSUPPORTED) {

@@ -11,9 +11,8 @@ use crate::data::problems::Problems;
 use crate::data::{DataConfig, Task, is_image};
 use crate::error::{Error, Result};
 
-/// Roboflow puts one of these among the images of each split.
+/// Roboflow puts one among the images of each split.
 const ROBOFLOW_COCO: &str = "_annotations.coco.json";
-const ROBOFLOW_CSV: &str = "_annotations.csv";
 
 /// Where the labels of a listed image are.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,6 +31,8 @@ pub struct Listing {
     pub images: Vec<(PathBuf, Listed)>,
     /// How many more were named, but not found.
     pub missing: usize,
+    /// The list of a saved split that chose them among the entries' images.
+    pub chosen_by: Option<PathBuf>,
     pub coco: Vec<(PathBuf, coco::File)>,
     pub csv: Vec<(PathBuf, csv::File)>,
 }
@@ -60,7 +61,7 @@ impl Lister<'_> {
                 return self.add_coco(json, entry, listing);
             }
             let images = images::in_folder(path, self.problems)?;
-            if let Some(table) = beside(ROBOFLOW_CSV).filter(|_| !self.finder.has_labels(&images, entry)) {
+            if let Some(table) = beside(csv::ROBOFLOW_NAME).filter(|_| !self.finder.has_labels(&images, entry)) {
                 return self.add_csv(table, images, entry, listing);
             }
             images
@@ -76,6 +77,7 @@ impl Lister<'_> {
         } else if is_image(path) {
             vec![path.clone()]
         } else {
+            self.finder.lists.insert(path.clone());
             let found = images::in_list(entry, &self.config.bases, self.problems)?;
             listing.missing += found.iter().filter(|path| path.is_none()).count();
             found.into_iter().flatten().collect()

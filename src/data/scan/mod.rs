@@ -4,24 +4,30 @@ mod audit;
 mod build;
 mod cache;
 mod classes;
+mod copies;
+mod division;
 mod finder;
 mod images;
 mod list;
 mod placing;
 mod read;
+mod sides;
+mod similar;
 mod survey;
 
 use std::sync::Arc;
 
 use build::Builder;
 use classes::Names;
+pub use division::Division;
 use finder::Finder;
 use list::{Lister, Listing};
 use read::Reader;
 use survey::Wanted;
 
+use super::config::Holdout;
 use super::problems::{Kind, Problem, Problems};
-use super::{DataConfig, Dataset, Progress, ScanOptions, Task};
+use super::{Audit, DataConfig, Dataset, Progress, ScanOptions, Task};
 use crate::error::Result;
 
 /// A split on its way through the scan. It serves several tasks if they name the same files.
@@ -31,15 +37,16 @@ struct Part<T> {
     problems: Problems,
 }
 
-/// With `audit_size`, also looks for what would spoil training at that image size.
+/// With `audit`, also looks for what would spoil training.
 pub fn scan(
     config: &DataConfig,
     tasks: &[Task],
     options: &ScanOptions,
-    audit_size: Option<usize>,
+    audit: Option<Audit>,
     progress: Progress,
 ) -> Dataset {
-    let mut dataset = Dataset { names: Vec::new(), problems: Vec::new(), splits: Vec::new() };
+    config.discovered.iter().for_each(|remarks| tracing::info!("{remarks}"));
+    let mut dataset = Dataset::default();
     let (mut finder, mut general) = (Finder::default(), Problems::default());
     for key in &config.ignored {
         let detail = format_args!("`{key}` is neither a folder nor a map such as `{{train: a, val: b}}`");
@@ -69,7 +76,7 @@ pub fn scan(
     let pairings = finder.settle();
     let reader = Reader { config, pairings: &pairings, progress };
     let read = listed.into_iter().map(|Part { tasks, split, mut problems }| {
-        let fraction = if tasks[0] == Task::Train { options.fraction } else { 1.0 };
+        let fraction = if tasks[0] == Task::Train && !is_drawn(config) { options.fraction } else { 1.0 };
         Part { split: reader.read(tasks[0], split, fraction, &mut problems), tasks, problems }
     });
     let read: Vec<_> = read.collect();
@@ -85,27 +92,42 @@ pub fn scan(
         if is_wanted || nameless.is_some() {
             let single_cls = options.single_cls;
             let builder = Builder { config, names: &names, single_cls, problems: &mut problems, general: &mut general };
-            let split = Arc::new(builder.build(split, served[0], audit_size.filter(|_| served[0] == Task::Train)));
+            let split = Arc::new(builder.build(split, served[0], audit));
             dataset.splits.extend(served.into_iter().filter(|_| nameless.is_none()).map(|task| (task, split.clone())));
-            dataset.problems.extend(problems.into_vec());
+            // Which side an image is on is not known yet.
+            let is_pool = is_drawn(config) && problems.split() != Some(Task::Test);
+            let found = problems.into_vec().into_iter();
+            dataset
+                .problems
+                .extend(found.map(|problem| Problem { split: problem.split.filter(|_| !is_pool), ..problem }));
         }
     }
     for problem in dataset.problems.iter_mut().filter(|problem| problem.split == Some(Task::Test)) {
         // Training never reads the test split, and one without labels still gives predictions.
-        problem.fatal &= audit_size.is_none() && problem.kind != Kind::NoLabels;
+        problem.fatal &= audit.is_none() && problem.kind != Kind::NoLabels;
     }
     // A split without images or labels is the likelier reason for having no names.
     let nameless = nameless.filter(|_| dataset.problems.iter().all(|problem| !problem.fatal));
     dataset.problems.extend(nameless.map(|error| Problem::unusable(None, &error)));
+    let divider = division::Divider { config, names: &names.list, options, progress };
+    if let Err(error) = divider.divide(&mut dataset, &mut general) {
+        dataset.problems.push(Problem::unusable(None, &error));
+    }
     dataset.names = if options.single_cls && names.list.len() != 1 { vec!["item".into()] } else { names.list };
     if tasks.len() > 1 {
         audit::across_splits(&dataset, &finder, &mut general);
     }
-    if audit_size.is_some() {
+    if let Some(Audit { all_copies, .. }) = audit {
         audit::empty_classes(&dataset, config, &mut general);
+        audit::near_copies(&dataset, all_copies, progress, &mut general);
     }
     dataset.problems.extend(general.into_vec());
     dataset
+}
+
+/// Whether train and val are read as one, and divided afterwards.
+fn is_drawn(config: &DataConfig) -> bool {
+    matches!(config.holdout, Some(Holdout::Share(_)))
 }
 
 /// Adds a split to `listed`, unless an earlier one has the same files.
@@ -122,10 +144,20 @@ fn list(
         let lines: String = likely.iter().map(|(path, what)| format!("\n  {}: {what}", path.display())).collect();
         if lines.is_empty() { error } else { crate::Error::input(format!("{error}\nFolders of images nearby:{lines}")) }
     })?;
-    match listed.iter_mut().find(|part| part.split.entries == entries && options.fraction >= 1.0) {
+    let may_be_twin = match config.holdout {
+        Some(Holdout::Share(_)) => task == Task::Val,
+        Some(Holdout::Lists(_)) => false,
+        None => options.fraction >= 1.0,
+    };
+    match listed.iter_mut().find(|part| may_be_twin && part.split.entries == entries) {
         Some(twin) => twin.tasks.push(task),
         None => {
-            let split = Lister { config, task, finder, problems: &mut problems }.list(entries)?;
+            // Where a table's images are looked for depends on the split that names it.
+            let owner = if task == Task::Val && config.holdout.is_some() { Task::Train } else { task };
+            let mut split = Lister { config, task: owner, finder, problems: &mut problems }.list(entries)?;
+            if let (Some(Holdout::Lists(lists)), Task::Train | Task::Val) = (&config.holdout, task) {
+                division::choose(&mut split, lists, task, &mut problems)?;
+            }
             listed.push(Part { tasks: vec![task], split, problems });
         }
     }

@@ -72,7 +72,7 @@ impl Reader<'_> {
         let listed = listing.images.len() + listing.missing;
         let jobs = self.jobs(&mut listing, problems);
         let (found, keypoints) = (jobs.len(), self.config.keypoints);
-        let cache = ScanCache::open((&listing.entries, fraction.to_bits(), keypoints));
+        let cache = ScanCache::open((&listing.entries, &listing.chosen_by, fraction.to_bits(), keypoints));
         let jobs = spread_subset(jobs, fraction);
         let records = open_all(&jobs, keypoints, cache, &format!("scanning {}", task.key()), self.progress);
 
@@ -155,7 +155,7 @@ impl Reader<'_> {
 }
 
 /// About `fraction` of the items, at least one, at even steps: names often sort by class or by scene.
-fn spread_subset<T>(items: Vec<T>, fraction: f64) -> Vec<T> {
+pub fn spread_subset<T>(items: Vec<T>, fraction: f64) -> Vec<T> {
     let total = items.len();
     let kept = ((total as f64 * fraction).round() as usize).max(1).min(total);
     items.into_iter().enumerate().filter(|(index, _)| (index * kept) % total < kept).map(|(_, item)| item).collect()
@@ -164,7 +164,7 @@ fn spread_subset<T>(items: Vec<T>, fraction: f64) -> Vec<T> {
 fn open_all(
     jobs: &[Job],
     keypoints: Option<usize>,
-    cache: ScanCache,
+    cache: ScanCache<Record>,
     what: &str,
     progress: Progress,
 ) -> Vec<Result<Record, Fault>> {
@@ -196,14 +196,14 @@ fn read_labels(path: &Path, size: Size, keypoints: Option<usize>) -> Result<Rows
     let bytes = read_bytes(path, if is_json { labelme::FILE_LIMIT } else { labels::FILE_LIMIT })
         .map_err(|error| error.to_string().trim_start_matches(&format!("{}: ", path.display())).to_owned())?;
     let declared = is_xml.then(|| voc::declared_encoding(&bytes)).flatten();
-    let (text, doubt) = decode_text(bytes, declared);
-    check_text(&text)?;
+    check_text(&bytes)?;
+    let (text, doubt) = decode_text(&bytes, declared);
     let mut rows = match (is_xml, is_json) {
         (true, _) => voc::parse(&text, size),
         (_, true) => labelme::parse(&text, size),
         _ => yolo::parse(&text, keypoints),
     };
-    rows.notes.extend(doubt.map(|doubt| Note { kind: Kind::GuessedEncoding, line: None, detail: doubt.to_string() }));
+    rows.notes.extend(doubt.map(|detail| Note { kind: Kind::GuessedEncoding, line: None, detail }));
     Ok(rows)
 }
 

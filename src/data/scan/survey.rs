@@ -24,11 +24,16 @@ pub enum Wanted {
 /// Folders and files near the description, nearest first, each with what it holds and how to name it under `key`.
 pub fn likely(config: &DataConfig, wanted: Wanted, key: &str) -> Vec<(PathBuf, String)> {
     let root = config.bases.roots.iter().find(|root| root.is_dir()).unwrap_or(&config.bases.folder);
+    let place = if config.origin.is_dir() {
+        format!(" in {}", config.origin.join("data.yaml").display())
+    } else {
+        String::new()
+    };
     let mut likely = Vec::new();
     let mut offer = |path: &Path, what: String| {
         let relative = path.strip_prefix(root).unwrap_or(path).to_string_lossy().replace('\\', "/");
         let setting = key.replace("{}", if relative.is_empty() { "." } else { &relative });
-        likely.push((path.to_owned(), format!("{what}; to use it, set `{setting}`")));
+        likely.push((path.to_owned(), format!("{what}; to use it, set `{setting}`{place}")));
     };
     let mut pending = VecDeque::from([(root.clone(), 0)]);
     for _ in 0..MAX_FOLDERS {

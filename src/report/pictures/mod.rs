@@ -7,6 +7,7 @@ mod curves;
 mod font;
 mod labels;
 mod photos;
+mod sheet;
 
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,6 +21,7 @@ pub use confusion::confusion;
 pub use curves::{Curve, Joint, curve, histories, history, plot_evolution};
 pub use labels::labels;
 pub use photos::{BoxMark, draw_boxes, mistakes, training_batch, validation_batch};
+pub use sheet::{SHEET_TILES, contact_sheet, tile};
 
 use crate::files::run_folder::Identity;
 
