@@ -230,3 +230,17 @@ fn lists_and_partial_descriptions_in_a_folder_are_followed() {
     }
     scratch.run(&["check", "--data", "set/data.yaml"]).failed(2, &["no `val` entry", "`val: 0.2`"]);
 }
+
+#[test]
+fn a_subfolder_of_new_photos_may_add_a_class() {
+    let scratch = dataset("{N}.png", "{N}.txt");
+    scratch.write("set/new/classes.txt", "cat\ndog\n");
+    for n in 12..14 {
+        save(&scratch, &format!("set/new/{n}.png"), &photo(n));
+        scratch.write(&format!("set/new/{n}.txt"), ROW.replacen('0', "1", 1));
+    }
+    let report = check(&scratch, "set");
+    assert_eq!((&report["names"], kinds(&report)), (&json!(["cat", "dog"]), vec![]));
+    scratch.write("set/new/classes.txt", "dog\ncat\n");
+    scratch.run(&["check", "--data", "set"]).failed(2, &["number the classes differently"]);
+}

@@ -1,6 +1,7 @@
 //! Decides the class names, and turns each label's class into an index in them.
 
 use std::cell::Cell;
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
@@ -42,7 +43,10 @@ pub fn names(
         let all = splits.iter().flat_map(|split| &split.categories).map(|category| &category.name);
         all.filter(|name| seen.insert(*name)).cloned().collect()
     };
-    let from_list = || deciding.first().map(|(_, names)| names.clone()).unwrap_or_default();
+    // Photos that were added to a folder later may bring a list with more classes.
+    let grows = config.discovered.is_some();
+    let list = deciding.iter().min_by_key(|(_, names)| grows.then_some(Reverse(names.len())));
+    let from_list = || list.map(|(_, names)| names.clone()).unwrap_or_default();
     let from_labels = || {
         let named = rows().filter_map(|row| if let Class::Name(name) = &row.class { Some(&**name) } else { None });
         let composed = named.collect::<HashSet<_>>().into_iter().map(|name| name.nfc().collect::<String>());
@@ -63,8 +67,8 @@ pub fn names(
         // Ids count in the list that came with them.
         sources.swap(1, 2);
         let differ = |a: &[String], b: &[String]| a.iter().zip(b).any(|(a, b)| a != b);
-        if let (None, Some(((first, names), rest))) = (&config.names, deciding.split_first())
-            && let Some((other, _)) = rest.iter().find(|(_, listed)| differ(listed, names))
+        if let (None, Some((first, names))) = (&config.names, list)
+            && let Some((other, _)) = deciding.iter().find(|(_, listed)| differ(listed, names))
         {
             let cure = "make the ids of all labels agree, and list the classes in `names`";
             return Err(config.error(
@@ -90,7 +94,8 @@ pub fn names(
         let detail = format_args!("`nc` is {nc}, but there are {} names", names.len());
         problems.add(Kind::NamesDisagree, &config.origin, config.line(&["nc"]), detail);
     }
-    for (path, listed) in lists.iter().filter(|(_, listed)| *listed != names) {
+    let is_older = |listed: &[String]| (grows || config.holdout.is_some()) && names.starts_with(listed);
+    for (path, listed) in lists.iter().filter(|(_, listed)| *listed != names && !is_older(listed)) {
         let class = listed.iter().zip(&names).take_while(|(a, b)| a == b).count();
         let [theirs, ours] = [listed, &names]
             .map(|list| list.get(class).map_or("nothing".into(), |name| format!("`{}`", excerpt(name))));
