@@ -4,10 +4,11 @@
 //! whatever the dataset's size.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
+use bytes::{Bytes, BytesMut};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use super::augment::Augmenter;
@@ -27,16 +28,22 @@ struct Job {
     draws: Vec<Draw>,
     size: Size,
     index: usize,
-    pixels: Arc<Mutex<Vec<u8>>>,
-    done: Sender<Vec<Target>>,
+    /// Its part of the batch's memory.
+    pixels: BytesMut,
+    done: Sender<Done>,
+}
+
+struct Done {
+    index: usize,
+    pixels: BytesMut,
+    targets: Vec<Target>,
 }
 
 /// A batch that the workers are filling.
 struct Pending {
     count: usize,
     size: Size,
-    pixels: Arc<Mutex<Vec<u8>>>,
-    done: Receiver<Vec<Target>>,
+    done: Receiver<Done>,
 }
 
 pub struct Loader {
@@ -58,9 +65,8 @@ impl Loader {
             let (queue, stop) = (queue.clone(), stop.clone());
             let mut augmenter = Augmenter::new(source.clone(), settings.augment, settings.seed);
             let work = move || {
-                let mut image = Vec::new();
                 for job in queue.iter().take_while(|_| !stop.load(Ordering::Relaxed)) {
-                    job.run(&mut augmenter, &mut image);
+                    job.run(&mut augmenter);
                 }
             };
             std::thread::Builder::new().name(format!("loader {number}")).spawn(work).ok()
@@ -82,27 +88,32 @@ impl Loader {
         // A fresh buffer costs nothing here: its pages are mapped when the workers write them.
         let mut pixels = self.spare.take().filter(|spare| spare.len() >= length).unwrap_or_else(|| vec![0; length]);
         pixels.truncate(length);
-        let pixels = Arc::new(Mutex::new(pixels));
+        let mut pixels = BytesMut::from(Bytes::from(pixels));
         for (index, draws) in plan.images.into_iter().enumerate() {
-            let job = Job { draws, size, index, pixels: pixels.clone(), done: sender.clone() };
+            let job = Job { draws, size, index, pixels: pixels.split_to(size.area() * 3), done: sender.clone() };
             // Without workers the job is dropped, which `next_batch` notices.
             let _ = self.jobs.as_ref().map(|jobs| jobs.send(job));
         }
-        self.pending.push_back(Pending { count, size, pixels, done });
+        self.pending.push_back(Pending { count, size, done });
     }
 
     /// Waits for the next batch.
     pub fn next_batch(&mut self) -> Result<Batch> {
         self.order_batch();
-        let Pending { count, size, pixels, done } = self.pending.pop_front().expect("a batch was just ordered");
-        let parts: Vec<_> = done.iter().take(count).collect();
+        let Pending { count, size, done } = self.pending.pop_front().expect("a batch was just ordered");
+        let mut parts: Vec<_> = done.iter().take(count).collect();
         if parts.len() < count {
             return Err(Error::failed("a thread that loads images has stopped; try fewer --workers, and report this"));
         }
         self.source.check_health()?;
-        let mut targets = parts.concat();
-        targets.sort_by_key(|target| target.image);
-        let pixels = std::mem::take(&mut *pixels.lock().unwrap_or_else(PoisonError::into_inner));
+        parts.sort_by_key(|part| part.index);
+        let (mut pixels, mut targets) = (BytesMut::new(), Vec::new());
+        for part in parts {
+            // The parts are neighbours in memory, so nothing is copied.
+            pixels.unsplit(part.pixels);
+            targets.extend(part.targets);
+        }
+        let pixels = pixels.into();
         Ok(Batch { images: Images { count, height: size.height, width: size.width, pixels }, targets })
     }
 
@@ -121,13 +132,11 @@ impl Drop for Loader {
 }
 
 impl Job {
-    fn run(self, augmenter: &mut Augmenter, image: &mut Vec<u8>) {
-        image.resize(self.size.area() * 3, 0);
-        let labels = augmenter.compose(&self.draws, self.size, image);
-        self.pixels.lock().unwrap_or_else(PoisonError::into_inner)[self.index * image.len()..][..image.len()]
-            .copy_from_slice(image);
+    fn run(self, augmenter: &mut Augmenter) {
+        let Self { draws, size, index, mut pixels, done } = self;
+        let labels = augmenter.compose(&draws, size, &mut pixels);
         let targets =
-            labels.iter().map(|label| Target { image: self.index as u32, class: label.class, xywh: label.rect.xywh() });
-        let _ = self.done.send(targets.collect());
+            labels.iter().map(|label| Target { image: index as u32, class: label.class, xywh: label.rect.xywh() });
+        let _ = done.send(Done { index, pixels, targets: targets.collect() });
     }
 }

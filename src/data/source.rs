@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
 use super::pipeline::Rules;
-use super::pixels::{Bitmap, Decoder, Filter, write_rgb};
+use super::pixels::{Bitmap, Decoder, Filter, with_simd, write_rgb};
 use super::store::Store;
 use super::{Pipeline, Split};
 use crate::error::{Error, Result};
@@ -107,7 +107,7 @@ impl ImageSource {
         self.failures.fetch_add(isize::from(outcome.is_err()) - isize::from(failed_before), Relaxed);
         let note = |cause: &_| self.name_once(&sample.path, &format!("{cause}; it is skipped while it cannot be read"));
         let fingerprint = outcome.inspect_err(note).ok()?;
-        write_rgb(reader.decoded.pixels(), &mut buffer[..length]);
+        pack(&reader.decoded, &mut buffer[..length]);
         if fingerprint != sample.fingerprint {
             // It may still be being written, so it is not kept.
             self.name_once(&sample.path, "it was changed or cut off after the scan; it is used as it is now");
@@ -132,7 +132,7 @@ impl ImageSource {
         reader.decoded.fill_from_rgb(loaded.pixels.as_flattened(), loaded.size);
         reader.decoder.resizer.resize(&reader.decoded, size, Filter::Bilinear, &mut reader.resized);
         let buffer = room_for(size, buffer);
-        write_rgb(reader.resized.pixels(), buffer);
+        pack(&reader.resized, buffer);
         Some(Picture::new(size, buffer))
     }
 
@@ -155,6 +155,13 @@ impl ImageSource {
             "{folder}: {failures} of {count} images can no longer be read; check that their disk is connected"
         )))
     }
+}
+
+fn pack(bitmap: &Bitmap, rgb: &mut [u8]) {
+    with_simd(
+        #[inline(always)]
+        || write_rgb(bitmap.pixels(), rgb),
+    );
 }
 
 /// The bytes of an image of `size`, with any content.

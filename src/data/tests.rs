@@ -30,15 +30,15 @@ pub fn blocks(count: usize, extension: &str) -> (TempDir, Arc<Split>) {
     (folder, dataset.split(Task::Train).clone())
 }
 
-fn settings(augment: Augment) -> LoaderSettings {
+pub fn settings(augment: Augment) -> LoaderSettings {
     LoaderSettings { batch_size: 4, augment, workers: 2, ..LoaderSettings::default() }
 }
 
-fn loader(split: &Arc<Split>, settings: &LoaderSettings) -> Loader {
+pub fn loader(split: &Arc<Split>, settings: &LoaderSettings) -> Loader {
     Loader::start(ImageSource::for_training(split, SIDE, settings.augment.pipeline).into(), settings.clone(), 0, 0)
 }
 
-fn take(mut loader: Loader, count: usize) -> Vec<Batch> {
+pub fn take(mut loader: Loader, count: usize) -> Vec<Batch> {
     let next = |_| {
         let batch = loader.next_batch().unwrap();
         loader.recycle(batch.clone());
@@ -47,16 +47,16 @@ fn take(mut loader: Loader, count: usize) -> Vec<Batch> {
     (0..count).map(next).collect()
 }
 
-fn classes(batches: &[Batch]) -> Vec<u32> {
+pub fn classes(batches: &[Batch]) -> Vec<u32> {
     batches.iter().flat_map(|batch| &batch.targets).map(|target| target.class).collect()
 }
 
-fn in_pixels(batch: &Batch, target: &Target) -> Rect<Input> {
+pub fn in_pixels(batch: &Batch, target: &Target) -> Rect<Input> {
     Rect::<Input>::from_xywh(target.xywh).map(|x| x * batch.images.width as f32, |y| y * batch.images.height as f32)
 }
 
 /// The bounds of an image's white pixels that lie within `margin` of `rect`.
-fn white_near(batch: &Batch, image: u32, rect: Rect<Input>, margin: f32) -> Option<Rect<Input>> {
+pub fn white_near(batch: &Batch, image: u32, rect: Rect<Input>, margin: f32) -> Option<Rect<Input>> {
     let (width, height) = (batch.images.width, batch.images.height);
     let white = |at: &usize| batch.images.pixels[(image as usize * width * height + at) * 3] > 140;
     let points = (0..width * height).filter(white).map(|at| [(at % width) as f32 + 0.5, (at / width) as f32 + 0.5]);

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::data::pixels::{GREY, Pixel};
+use super::blend::Pair;
+use crate::data::pixels::GREY;
 use crate::data::source::{Colour, Picture};
 use crate::geometry::Size;
 
@@ -22,9 +23,31 @@ struct Tile<'a> {
 }
 
 impl Tile<'_> {
+    /// Also the third column, into which a pair reaches.
     #[inline(always)]
     fn holds_square(&self, x: isize, y: isize) -> bool {
-        x >= self.columns.start && x + 1 < self.columns.end && y >= self.rows.start && y + 1 < self.rows.end
+        x >= self.columns.start && x + 2 < self.columns.end && y >= self.rows.start && y + 1 < self.rows.end
+    }
+
+    /// Copies the squares at these corners for as long as it holds them, and returns their number.
+    #[inline(never)]
+    fn squares(&self, [columns, rows]: [&[i32]; 2], [upper, lower]: [&mut [Pair]; 2]) -> usize {
+        let (bytes, pitch) = (self.picture.pixels.as_flattened(), 3 * self.picture.size.width);
+        let first = (self.rows.start - self.top) as usize * pitch + 3 * (self.columns.start - self.left) as usize;
+        let (upper_bytes, lower_bytes) = (&bytes[first..bytes.len() - pitch], &bytes[first + pitch..]);
+        let (left, top, width, height) =
+            (self.columns.start, self.rows.start, self.columns.len() - 2, self.rows.len() - 1);
+        for (done, (((&x, &y), upper), lower)) in columns.iter().zip(rows).zip(upper).zip(lower).enumerate() {
+            // What lies before the tile wraps to a large number.
+            let (x, y) = ((x as isize - left) as usize, (y as isize - top) as usize);
+            if x >= width || y >= height {
+                return done;
+            }
+            let at = y * pitch + 3 * x;
+            upper.copy_from_slice(&upper_bytes[at..at + 8]);
+            lower.copy_from_slice(&lower_bytes[at..at + 8]);
+        }
+        columns.len()
     }
 
     #[inline(always)]
@@ -57,14 +80,6 @@ impl Tile<'_> {
 #[inline(always)]
 fn shared(a: &Range<isize>, b: &Range<isize>) -> Range<isize> {
     a.start.max(b.start)..a.end.min(b.end)
-}
-
-/// The first two of these colours, each with any fourth byte.
-#[inline(always)]
-pub fn pair(colours: &[Colour]) -> [Pixel; 2] {
-    let bytes = colours[..2].as_flattened();
-    let word = |start: usize| u32::from_le_bytes(std::array::from_fn(|index| bytes[start + index]));
-    [word(0).to_le_bytes(), (word(2) >> 8).to_le_bytes()]
 }
 
 /// The rows and columns of the pixels, in an image of `size`, whose centres lie inside an outline.
@@ -141,42 +156,44 @@ impl<'a> Canvas<'a> {
         }
     }
 
-    /// For each column and row in `corners`, the two by two pixels that start there.
+    /// For each column and row, the two by two pixels that start there.
     #[inline(always)]
-    pub fn squares(&self, corners: &[[i32; 2]], upper: &mut [[Pixel; 2]], lower: &mut [[Pixel; 2]]) {
+    pub fn squares(&self, [columns, rows]: &[Vec<i32>; 2], [upper, lower]: &mut [Vec<Pair>; 2]) {
+        let corner = |index: usize| (columns[index] as isize, rows[index] as isize);
         let mut done = 0;
-        while let Some(&[x, y]) = corners.get(done) {
-            let (x, y) = (x as isize, y as isize);
+        while done < columns.len() {
+            let (x, y) = corner(done);
             // Neighbours mostly lie in the same tile, so it is looked for once for all of them.
-            if let Some(tile) = self.tiles.iter().find(|tile| tile.holds_square(x, y) && !self.pasted_near(y)) {
-                let (pixels, width) = (tile.picture.pixels, tile.picture.size.width);
-                for ((&[x, y], upper), lower) in corners[done..].iter().zip(&mut upper[done..]).zip(&mut lower[done..])
-                {
-                    let (x, y) = (x as isize, y as isize);
-                    if !tile.holds_square(x, y) || self.pasted_near(y) {
-                        break;
-                    }
-                    let square = &pixels[(y - tile.top) as usize * width + (x - tile.left) as usize..][..width + 2];
-                    (*upper, *lower) = (pair(square), pair(&square[width..]));
-                    done += 1;
-                }
+            if let Some(tile) = self.tiles.iter().find(|tile| tile.holds_square(x, y)) {
+                done += tile.squares([&columns[done..], &rows[done..]], [&mut upper[done..], &mut lower[done..]]);
                 continue;
             }
-            if self.pasted_near(y) || self.tiles.iter().any(|tile| tile.touches_square(x, y)) {
-                [upper[done], lower[done]] = [y, y + 1].map(|y| {
-                    let mut colours = [[0; 3]; 2];
-                    self.row(y, x, &mut colours);
-                    pair(&colours)
-                });
-            } else {
-                (upper[done], lower[done]) = ([GREY; 2], [GREY; 2]);
-            }
+            [upper[done], lower[done]] = match self.tiles.iter().any(|tile| tile.touches_square(x, y)) {
+                true => self.square(x, y),
+                false => [[GREY[0]; 8]; 2],
+            };
             done += 1;
+        }
+        if !self.pasted.is_empty() {
+            for index in 0..columns.len() {
+                let (x, y) = corner(index);
+                if self.pasted_near(x, y) || self.pasted_near(x, y + 1) {
+                    [upper[index], lower[index]] = self.square(x, y);
+                }
+            }
         }
     }
 
+    fn square(&self, x: isize, y: isize) -> [Pair; 2] {
+        [y, y + 1].map(|y| {
+            let mut pair = [0; 8];
+            self.row(y, x, pair.as_chunks_mut().0);
+            pair
+        })
+    }
+
     #[inline(always)]
-    fn pasted_near(&self, y: isize) -> bool {
-        !self.pasted.is_empty() && (!self.pasted_in(y).is_empty() || !self.pasted_in(y + 1).is_empty())
+    fn pasted_near(&self, x: isize, y: isize) -> bool {
+        self.pasted_in(y).iter().any(|run| x + 1 >= run.start && x < run.end)
     }
 }

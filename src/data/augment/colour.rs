@@ -1,11 +1,15 @@
 //! Random hue, saturation and value, through 8-bit HSV with hues from 0 to 179.
 //!
-//! It is all arithmetic on floats, without tables, branches or casts to integers, so that it vectorises.
+//! It is all arithmetic, without tables, branches or casts to integers, so that it vectorises.
 
 use rand::RngExt;
 
 use super::{Augment, spread};
-use crate::data::pixels::Pixel;
+use crate::data::pixels::{GREY, Pixel};
+
+/// Grey is looked for in runs of this many pixels, from both ends of a row.
+const RUN: usize = 16;
+const CHUNK: usize = 128;
 
 /// Adding this leaves a small number rounded, in the low bits of the sum.
 const ROUNDER: f32 = 12_582_912.0;
@@ -53,33 +57,74 @@ impl Recolouring {
         })
     }
 
+    /// The grey around a mosaic's images is recoloured only once.
     #[inline(always)]
     pub fn apply(self, pixels: &mut [Pixel]) {
-        for pixel in pixels {
-            let bits = i32::from_le_bytes(*pixel);
-            let (red, green, blue) = ((bits & 255) as f32, (bits >> 8 & 255) as f32, (bits >> 16 & 255) as f32);
-            let value = max(max(red, green), blue);
-            let range = value - min(min(red, green), blue);
-            let sixths = if value == green { blue - red + 2.0 * range } else { red - green + 4.0 * range };
-            let sixths = if value == red { green - blue } else { sixths };
-            let hue = round(sixths * 30.0 / max(range, 1.0));
-            let saturation = round(range * 255.0 / max(value, 1.0));
+        let grey = [[GREY[0], GREY[0], GREY[0], 0]; RUN];
+        let is_grey = |run: &&[Pixel; RUN]| **run == grey;
+        let before = pixels.as_chunks().0.iter().take_while(is_grey).count() * RUN;
+        let after = pixels[before..].as_rchunks().1.iter().rev().take_while(is_grey).count() * RUN;
+        let (end, grey) = (pixels.len() - after, to_rgb(self.change(to_hsv(GREY))));
+        pixels[..before].fill(grey);
+        pixels[end..].fill(grey);
+        self.apply_to_each(&mut pixels[before..end]);
+    }
 
-            let hue = truncate((hue + if hue < 0.0 { 180.0 } else { 0.0 }) * self.gains[0] + self.shift);
-            let hue = hue - if hue >= 180.0 { 180.0 } else { 0.0 };
-            let value = truncate(min(value * self.gains[2], 255.0));
-            let range = value * truncate(min(saturation * self.gains[1], 255.0)) * (1.0 / 255.0);
-
-            // A channel is full within 30 of its own hue, and has fallen by the whole range at 60.
-            let channel = |distance: f32| {
-                let fall = min(max(distance * (1.0 / 30.0) - 1.0, 0.0), 1.0);
-                (value - range * fall + ROUNDER).to_bits() & 255
-            };
-            let (red, green, blue) =
-                (channel(min(hue, 180.0 - hue)), channel((hue - 60.0).abs()), channel((hue - 120.0).abs()));
-            *pixel = (red | green << 8 | blue << 16).to_le_bytes();
+    /// Three short loops are half again as fast as one long one, whose steps would wait for each other.
+    #[inline(always)]
+    fn apply_to_each(self, pixels: &mut [Pixel]) {
+        let [mut hues, mut saturations, mut values] = [[0.0; CHUNK]; 3];
+        for pixels in pixels.chunks_mut(CHUNK) {
+            for x in 0..pixels.len() {
+                [hues[x], saturations[x], values[x]] = to_hsv(pixels[x]);
+            }
+            for x in 0..pixels.len() {
+                [hues[x], saturations[x], values[x]] = self.change([hues[x], saturations[x], values[x]]);
+            }
+            for x in 0..pixels.len() {
+                pixels[x] = to_rgb([hues[x], saturations[x], values[x]]);
+            }
         }
     }
+
+    /// Gives whole numbers, and a hue from 0 to 179.
+    #[inline(always)]
+    fn change(self, [hue, saturation, value]: [f32; 3]) -> [f32; 3] {
+        let hue = round(hue);
+        let hue = truncate((hue + if hue < 0.0 { 180.0 } else { 0.0 }) * self.gains[0]) + self.shift;
+        [
+            hue - if hue >= 180.0 { 180.0 } else { 0.0 },
+            truncate(min(round(saturation) * self.gains[1], 255.0)),
+            truncate(min(value * self.gains[2], 255.0)),
+        ]
+    }
+}
+
+/// Not yet rounded, and with a hue from -30 to 150.
+#[inline(always)]
+fn to_hsv(pixel: Pixel) -> [f32; 3] {
+    let bits = i32::from_le_bytes(pixel);
+    let (red, green, blue) = (bits & 255, bits >> 8 & 255, bits >> 16 & 255);
+    let value = red.max(green).max(blue);
+    let range = value - red.min(green).min(blue);
+    let sixths = 2 * range + if value == green { blue - red } else { red - green + 2 * range };
+    let sixths = if value == red { green - blue } else { sixths };
+    let (value, range) = (value as f32, range as f32);
+    [sixths as f32 * 30.0 / max(range, 1.0), range * 255.0 / max(value, 1.0), value]
+}
+
+#[inline(always)]
+fn to_rgb([hue, saturation, value]: [f32; 3]) -> Pixel {
+    let range = value * saturation * (1.0 / 255.0);
+    // A channel is full within 30 of its own hue, and has fallen by the whole range at 60.
+    let channel = |distance: f32| {
+        let fall = min(max(distance * (1.0 / 30.0) - 1.0, 0.0), 1.0);
+        (value - range * fall + ROUNDER).to_bits()
+    };
+    let (red, green, blue) =
+        (channel(min(hue, 180.0 - hue)), channel((hue - 60.0).abs()), channel((hue - 120.0).abs()));
+    // Above its byte, each has only bits of `ROUNDER`.
+    ((red & 255 | green << 8 | blue << 16) & 0xff_ffff).to_le_bytes()
 }
 
 #[cfg(test)]
@@ -97,6 +142,25 @@ mod tests {
             let mut pixels = colours.map(|[red, green, blue]| [red, green, blue, 0]);
             Recolouring { gains, shift: 0.0 }.apply(&mut pixels);
             assert_eq!(pixels.map(|[red, green, blue, _]| [red, green, blue]), expected);
+        }
+    }
+
+    #[test]
+    fn a_shift_turns_every_hue_by_the_same_angle() {
+        let mut pixels = [[200, 0, 0, 0], [0, 200, 0, 0], [0, 0, 200, 0], [200, 0, 200, 0]];
+        Recolouring { gains: [1.0; 3], shift: 60.0 }.apply(&mut pixels);
+        assert_eq!(pixels, [[0, 200, 0, 0], [0, 0, 200, 0], [200, 0, 0, 0], [200, 200, 0, 0]]);
+    }
+
+    #[test]
+    fn grey_ends_change_as_they_would_one_by_one() {
+        let recolouring = Recolouring { gains: [1.01, 1.5, 0.7], shift: 0.0 };
+        for coloured in [None, Some(0), Some(40), Some(299)] {
+            let mut row = [[114, 114, 114, 0]; 300];
+            coloured.inspect(|&x| row[x] = [114, 114, 20, 0]);
+            let expected = row.map(|pixel| to_rgb(recolouring.change(to_hsv(pixel))));
+            recolouring.apply(&mut row);
+            assert_eq!(row, expected);
         }
     }
 }

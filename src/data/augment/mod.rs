@@ -4,6 +4,7 @@
 //! then made in one pass, a row at a time: sampled from the loaded images, mixed up, recoloured and written as RGB.
 //! Cutmix and paste-in paint over parts of the result.
 
+mod blend;
 mod canvas;
 mod colour;
 mod copy_paste;

@@ -1,11 +1,12 @@
 //! Writes the pixels of one training sample.
 
+use super::blend::blend;
 use super::canvas::{Canvas, runs_inside};
 use super::colour::Recolouring;
-use super::render::{Renderer, blend};
+use super::render::Renderer;
 use super::scene::Scene;
 use super::warp::Matrix;
-use crate::data::pixels::{GREY, with_simd, write_rgb};
+use crate::data::pixels::{with_simd, write_rgb};
 use crate::geometry::Size;
 
 /// A sample's place in a batch. Scenes are given in its frame, and are resized and flipped on the way.
@@ -29,20 +30,18 @@ impl Painter<'_> {
     pub fn fill(&mut self, scene: &Scene, mixed: Option<(&Scene, f64)>, recolouring: Option<Recolouring>) {
         let mut first = self.renderer(&scene.canvas, scene.warp.inverse);
         let mut second = mixed.map(|(scene, share)| (self.renderer(&scene.canvas, scene.warp.inverse), share));
-        let (mut row, mut other_row) = (vec![GREY; self.size.width], vec![GREY; self.size.width]);
         with_simd(
             #[inline(always)]
             || {
                 for (y, out) in self.rgb.chunks_mut(self.pitch * 3).take(self.size.height).enumerate() {
-                    first.row(y, &mut row);
+                    let row = first.row(y);
                     if let Some((second, share)) = &mut second {
-                        second.row(y, &mut other_row);
-                        blend(row.as_flattened_mut(), other_row.as_flattened(), (*share * 256.0) as u16);
+                        blend(row.as_flattened_mut(), second.row(y).as_flattened(), (*share * 256.0) as u16);
                     }
                     if let Some(recolouring) = recolouring {
-                        recolouring.apply(&mut row);
+                        recolouring.apply(row);
                     }
-                    write_rgb(&row, out);
+                    write_rgb(row, out);
                 }
             },
         );
@@ -50,7 +49,7 @@ impl Painter<'_> {
 
     /// Paints the inside of an outline in the frame from a canvas.
     pub fn patch(&mut self, canvas: &Canvas, to_canvas: Matrix, outline: &[[f32; 2]], colours: Option<Recolouring>) {
-        let (mut renderer, mut row) = (self.renderer(canvas, to_canvas), vec![GREY; self.size.width]);
+        let mut renderer = self.renderer(canvas, to_canvas);
         let sides = [[self.frame.width, self.size.width], [self.frame.height, self.size.height]];
         let place = |point: &[f32; 2]| {
             [0, 1].map(|axis| {
@@ -58,14 +57,19 @@ impl Painter<'_> {
                 (if self.flips[axis] { frame - point[axis] } else { point[axis] }) * own / frame
             })
         };
-        for (y, run) in runs_inside(&outline.iter().map(place).collect::<Vec<_>>(), self.size) {
-            renderer.row(y, &mut row);
-            let (start, pixels) = (y * self.pitch + run.start, &mut row[run]);
-            if let Some(colours) = colours {
-                colours.apply(pixels);
-            }
-            write_rgb(pixels, &mut self.rgb[start * 3..]);
-        }
+        let runs = runs_inside(&outline.iter().map(place).collect::<Vec<_>>(), self.size);
+        with_simd(
+            #[inline(always)]
+            || {
+                for (y, run) in runs {
+                    let (start, pixels) = (y * self.pitch + run.start, &mut renderer.row(y)[run]);
+                    if let Some(colours) = colours {
+                        colours.apply(pixels);
+                    }
+                    write_rgb(pixels, &mut self.rgb[start * 3..]);
+                }
+            },
+        );
     }
 
     pub fn swap_red_and_blue(&mut self) {

@@ -1,33 +1,10 @@
-//! Samples a canvas bilinearly, one output row at a time, in loops that the compiler vectorises.
+//! Samples a canvas bilinearly, one output row at a time.
 
-use super::canvas::{Canvas, pair};
+use super::blend::{Blender, GROUP, Group, Pair, blend_bytes};
+use super::canvas::Canvas;
 use super::warp::Matrix;
-use crate::data::pixels::{GREY, Pixel};
+use crate::data::pixels::Pixel;
 use crate::data::source::Colour;
-
-/// `weight` 256ths of `b`, and the rest of `a`. Red and blue share one multiplication.
-#[inline(always)]
-fn mix(a: Pixel, b: Pixel, weight: u32) -> Pixel {
-    let (a, b) = (u32::from_le_bytes(a), u32::from_le_bytes(b));
-    let red_blue = (a & 0xff00ff) * (256 - weight) + (b & 0xff00ff) * weight + 0x800080;
-    let green = (a & 0xff00) * (256 - weight) + (b & 0xff00) * weight + 0x8000;
-    (((red_blue & 0xff00ff00) | (green & 0xff0000)) >> 8).to_le_bytes()
-}
-
-/// Moves `row` towards `other` by `weight` 256ths.
-#[inline(always)]
-pub fn blend(row: &mut [u8], other: &[u8], weight: u16) {
-    for (byte, other) in row.iter_mut().zip(other) {
-        *byte = ((u16::from(*byte) * (256 - weight) + u16::from(*other) * weight + 128) >> 8) as u8;
-    }
-}
-
-#[inline(always)]
-fn blend_pairs(pairs: &[[Pixel; 2]], weights: &[u32], out: &mut [Pixel]) {
-    for ((pixel, pair), weight) in out.iter_mut().zip(pairs).zip(weights) {
-        *pixel = mix(pair[0], pair[1], *weight);
-    }
-}
 
 /// The pixel at or before a coordinate, and the weight of the next. All that is far outside is alike, as is NaN.
 #[inline(always)]
@@ -44,65 +21,131 @@ pub struct Renderer<'a> {
     canvas: &'a Canvas<'a>,
     /// From output pixels to the canvas.
     matrix: Matrix,
-    /// For each output column: the weights of the right and of the lower pixels, and the upper and lower pairs.
-    weights: [Vec<u32>; 2],
-    pairs: [Vec<[Pixel; 2]>; 2],
-    /// The column and row of the canvas at which those pairs start.
-    corners: Vec<[i32; 2]>,
-    aligned: Option<Aligned>,
+    blender: Blender,
+    path: Path,
+    width: usize,
+    /// The latest row, filled up to whole groups.
+    out: Vec<Group<Pixel>>,
+}
+
+enum Path {
+    Aligned(Aligned),
+    Tilted(Tilted),
 }
 
 /// Without rotation, shear or perspective, every output row reads the same columns of two canvas rows.
 struct Aligned {
-    /// The first of those columns, and the offset from it of each output column.
+    /// The first of those columns.
     start: isize,
-    offsets: Vec<usize>,
-    rows: [Vec<Colour>; 2],
+    /// For each output column: the bytes from `start` to its pair, and the weight of the right pixel.
+    offsets: Vec<Group<u32>>,
+    across: Vec<Group<u32>>,
+    /// The even and the odd canvas row that were read last, with their numbers, and the blend of the two.
+    rows: [(Option<isize>, Vec<Colour>); 2],
+    between: Vec<u8>,
+}
+
+/// For each output column: the column and row at which its square starts, its weights, and its two pairs.
+struct Tilted {
+    corners: [Vec<i32>; 2],
+    weights: [Vec<u32>; 2],
+    pairs: [Vec<Pair>; 2],
 }
 
 impl<'a> Renderer<'a> {
     pub fn new(canvas: &'a Canvas, matrix: Matrix, width: usize) -> Self {
-        let (columns, weights): (Vec<_>, Vec<_>) =
-            (0..width).map(|x| split(matrix.apply(x as f64, 0.0)[0], canvas.size.width)).unzip();
-        let aligned = matrix.keeps_axes().then(|| {
+        let padded = width.next_multiple_of(GROUP);
+        let path = if matrix.keeps_axes() {
+            let (columns, across): (Vec<_>, Vec<_>) =
+                (0..padded).map(|x| split(matrix.apply(x as f64, 0.0)[0], canvas.size.width)).unzip();
             let start = columns.iter().copied().min().unwrap_or(0);
-            let offsets: Vec<_> = columns.iter().map(|column| (column - start) as usize).collect();
-            let row = vec![[0; 3]; offsets.iter().max().unwrap_or(&0) + 2];
-            Aligned { start: start as isize, offsets, rows: [row.clone(), row] }
-        });
-        let pairs = vec![[GREY; 2]; width];
-        Self {
-            canvas,
-            matrix,
-            weights: [weights.clone(), weights],
-            pairs: [pairs.clone(), pairs],
-            corners: vec![[0; 2]; width],
-            aligned,
+            let offsets: Vec<_> = columns.iter().map(|column| 3 * (column - start) as u32).collect();
+            // The last pair reaches into a third colour.
+            let colours = offsets.iter().max().map_or(0, |&last| last as usize / 3 + 3);
+            Path::Aligned(Aligned {
+                start: start as isize,
+                offsets: offsets.as_chunks().0.into(),
+                across: across.as_chunks().0.into(),
+                rows: [(); 2].map(|()| (None, vec![[0; 3]; colours])),
+                between: vec![0; 3 * colours],
+            })
+        } else {
+            Path::Tilted(Tilted {
+                corners: [(); 2].map(|()| vec![0; padded]),
+                weights: [(); 2].map(|()| vec![0; padded]),
+                pairs: [(); 2].map(|()| vec![[0; 8]; padded]),
+            })
+        };
+        Self { canvas, matrix, blender: Blender::fastest(), path, width, out: vec![[[0; 4]; GROUP]; padded / GROUP] }
+    }
+
+    /// Call it within `with_simd`.
+    #[inline(always)]
+    pub fn row(&mut self, y: usize) -> &mut [Pixel] {
+        match &mut self.path {
+            Path::Aligned(aligned) => {
+                aligned.blend_rows(self.canvas, self.matrix.apply(0.0, y as f64)[1]);
+                aligned.blend_columns(self.blender, &mut self.out);
+            }
+            Path::Tilted(tilted) => {
+                tilted.locate(self.canvas, self.matrix, y as f64);
+                self.canvas.squares(&tilted.corners, &mut tilted.pairs);
+                tilted.blend(self.blender, &mut self.out);
+            }
+        }
+        &mut self.out.as_flattened_mut()[..self.width]
+    }
+}
+
+impl Aligned {
+    #[inline(always)]
+    fn blend_rows(&mut self, canvas: &Canvas, at: f64) {
+        let (top, weight) = split(at, canvas.size.height);
+        let (top, slot) = (top as isize, top as usize % 2);
+        for (y, slot) in [(top, slot), (top + 1, 1 - slot)] {
+            let (held, row) = &mut self.rows[slot];
+            if held.replace(y) != Some(y) {
+                canvas.row(y, self.start, row);
+            }
+        }
+        let (upper, lower) = (self.rows[slot].1.as_flattened(), self.rows[1 - slot].1.as_flattened());
+        for ((out, &upper), &lower) in self.between.iter_mut().zip(upper).zip(lower) {
+            *out = blend_bytes(upper, lower, weight as u16);
         }
     }
 
     #[inline(always)]
-    pub fn row(&mut self, y: usize, out: &mut [Pixel]) {
-        let (size, [across, down], [pairs, lower_pairs]) = (self.canvas.size, &mut self.weights, &mut self.pairs);
-        if let Some(Aligned { start, offsets, rows: [upper, lower] }) = &mut self.aligned {
-            let (top, weight) = split(self.matrix.apply(0.0, y as f64)[1], size.height);
-            self.canvas.row(top as isize, *start, upper);
-            self.canvas.row(top as isize + 1, *start, lower);
-            blend(upper.as_flattened_mut(), lower.as_flattened(), weight as u16);
-            for (out, &offset) in pairs.iter_mut().zip(&*offsets) {
-                *out = pair(&upper[offset..]);
+    fn blend_columns(&self, blender: Blender, out: &mut [Group<Pixel>]) {
+        // Offsets are limited to what they are anyway, which spares a bounds check for each.
+        let (between, last) = (&self.between[..], self.between.len().checked_sub(8).expect("there is a pair"));
+        for ((out, offsets), across) in out.iter_mut().zip(&self.offsets).zip(&self.across) {
+            let mut pairs = [[0; 8]; GROUP];
+            for (pair, &offset) in pairs.iter_mut().zip(offsets) {
+                pair.copy_from_slice(&between[last.min(offset as usize)..][..8]);
             }
-        } else {
-            for (((corner, across), down), x) in self.corners.iter_mut().zip(&mut *across).zip(&mut *down).zip(0i32..) {
-                let [column, row] = self.matrix.apply(x.into(), y as f64);
-                ((corner[0], *across), (corner[1], *down)) = (split(column, size.width), split(row, size.height));
-            }
-            self.canvas.squares(&self.corners, pairs, lower_pairs);
-            for ((upper, lower), &weight) in pairs.iter_mut().zip(&*lower_pairs).zip(&*down) {
-                *upper = [mix(upper[0], lower[0], weight), mix(upper[1], lower[1], weight)];
-            }
+            *out = blender.pairs(&pairs, across);
         }
-        blend_pairs(pairs, across, out);
+    }
+}
+
+impl Tilted {
+    #[inline(always)]
+    fn locate(&mut self, canvas: &Canvas, matrix: Matrix, y: f64) {
+        let ([columns, rows], [across, down], size) = (&mut self.corners, &mut self.weights, canvas.size);
+        let places = columns.iter_mut().zip(across).zip(rows.iter_mut().zip(down));
+        for (x, ((column, across), (row, down))) in places.enumerate() {
+            let [u, v] = matrix.apply(f64::from(x as i32), y);
+            ((*column, *across), (*row, *down)) = (split(u, size.width), split(v, size.height));
+        }
+    }
+
+    #[inline(always)]
+    fn blend(&self, blender: Blender, out: &mut [Group<Pixel>]) {
+        let pairs = self.pairs[0].as_chunks().0.iter().zip(self.pairs[1].as_chunks().0);
+        let weights = self.weights[0].as_chunks().0.iter().zip(self.weights[1].as_chunks().0);
+        for ((out, (upper, lower)), (across, down)) in out.iter_mut().zip(pairs).zip(weights) {
+            *out = blender.squares([upper, lower], across, down);
+        }
     }
 }
 
@@ -111,6 +154,7 @@ mod tests {
     use rand::RngExt;
 
     use super::*;
+    use crate::data::pixels::GREY;
     use crate::data::source::Picture;
     use crate::data::{Stream, random};
     use crate::geometry::Size;
@@ -142,11 +186,11 @@ mod tests {
         let aligned = Matrix([[-1.3, 0.0, 38.2], [0.0, 0.9, -2.4], [0.0, 0.0, 1.0]]);
         let tilted = Matrix([[1.1, 0.3, -9.0], [-0.2, 0.9, 2.0], [0.002, -0.001, 1.0]]);
         for matrix in [aligned, tilted] {
-            let (mut renderer, mut row) = (Renderer::new(&canvas, matrix, 40), [GREY; 40]);
-            assert_eq!(renderer.aligned.is_some(), matrix == aligned);
+            let mut renderer = Renderer::new(&canvas, matrix, 43);
+            assert_eq!(matches!(renderer.path, Path::Aligned(_)), matrix == aligned);
             for y in 0..40 {
-                renderer.row(y, &mut row);
-                for (x, channel) in (0..40).flat_map(|x| [(x, 0), (x, 1), (x, 2)]) {
+                let row = renderer.row(y);
+                for (x, channel) in (0..43).flat_map(|x| [(x, 0), (x, 1), (x, 2)]) {
                     let [u, v] = matrix.apply(x as f64, y as f64);
                     let term =
                         |[i, j]: [f64; 2]| (1.0 - (u - i).abs()) * (1.0 - (v - j).abs()) * f64::from(at(i, j)[channel]);

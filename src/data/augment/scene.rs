@@ -71,14 +71,17 @@ impl<'a: 'b, 'b> Stage<'a> {
         Scene { canvas, warp, labels }
     }
 
+    pub fn layout(&mut self, sample: usize) -> Vec<Member> {
+        match self.rules.mosaics_of_nine > 0.0 && happens(&mut self.rng, self.rules.mosaics_of_nine) {
+            true => layout::nine(self.source, sample, &mut self.rng),
+            false => layout::four(self.source, sample, self.rules.shuffles_quarters, &mut self.rng),
+        }
+    }
+
     fn mosaic(&mut self, sample: usize, buffers: &'b mut Buffers) -> Scene<'b> {
-        let (source, rng) = (self.source, &mut self.rng);
-        let mut canvas = Canvas::new(Size::square(2 * source.imgsz));
-        let warp = Warp::draw(canvas.size, self.frame, self.augment, rng);
-        let members = match self.rules.mosaics_of_nine > 0.0 && happens(rng, self.rules.mosaics_of_nine) {
-            true => layout::nine(source, sample, rng),
-            false => layout::four(source, sample, self.rules.shuffles_quarters, rng),
-        };
+        let mut canvas = Canvas::new(Size::square(2 * self.source.imgsz));
+        let warp = Warp::draw(canvas.size, self.frame, self.augment, &mut self.rng);
+        let (source, members) = (self.source, self.layout(sample));
         let (window, limit, mut objects) = (warp.window::<OnCanvas>(), canvas.size.height as f32, Vec::new());
         let outlined = |member: &Member| !source.split.samples[member.sample].polygons.is_empty();
         let may_paste = self.augment.copy_paste > 0.0 && members.iter().any(outlined);
@@ -97,7 +100,7 @@ impl<'a: 'b, 'b> Stage<'a> {
         }
         match self.rules.pastes_least_hiding {
             true => copy_paste::least_hiding(&mut canvas, &mut objects, self.augment.copy_paste),
-            false => copy_paste::at_random(&mut canvas, &mut objects, self.augment.copy_paste, rng),
+            false => copy_paste::at_random(&mut canvas, &mut objects, self.augment.copy_paste, &mut self.rng),
         }
         let label =
             |object: &Object| Some(Label { rect: warp.label(object.rect, &object.outline)?, class: object.class });
