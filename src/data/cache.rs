@@ -8,7 +8,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::source::Reader;
 use super::store::{Brake, Store, write_at};
-use super::{ImageSource, Progress, map_with_progress};
+use super::{ImageSource, Progress, Split, map_with_progress};
 use crate::files::folders::cache_dir;
 
 /// A cache that was asked for may take this share of the free memory or disk.
@@ -81,6 +81,16 @@ impl Cache {
     }
 }
 
+impl ImageSource {
+    /// A source of only the first `count` images, all read into memory.
+    pub fn first_in_memory(&self, count: usize) -> Self {
+        let split = Split { samples: self.split.samples[..count].to_vec(), ..Split::default() };
+        let mut source = self.of(&split.into());
+        read_all(&mut source, &|_, _, _| ());
+        source
+    }
+}
+
 fn share(bytes: u64, share: f64) -> u64 {
     (bytes as f64 * share) as u64
 }
@@ -128,12 +138,16 @@ fn fitting(source: &ImageSource, room: Option<u64>, place: &str, cure: &str) -> 
 
 fn fill_memory(source: &mut ImageSource, room: Option<u64>, progress: Progress) {
     let Some(needed) = fitting(source, room, "in memory", "try --cache disk") else { return };
+    read_all(source, progress);
+    tracing::info!("Cached {} images in memory: {needed}", source.split.samples.len());
+}
+
+fn read_all(source: &mut ImageSource, progress: Progress) {
     let count = source.split.samples.len();
     source.store = Store::Memory(vec![Some(OnceLock::new()); count], Brake::new(0, || None));
     map_with_progress("caching images", count, progress, |index| {
         source.load(index, usize::MAX, &mut Reader::default(), &mut Vec::new());
     });
-    tracing::info!("Cached {count} images in memory: {needed}");
 }
 
 fn fill_disk(source: &mut ImageSource, room: Option<u64>, progress: Progress) {

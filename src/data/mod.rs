@@ -17,6 +17,7 @@ mod loader;
 mod pipeline;
 mod pixels;
 mod plan;
+mod priority;
 mod problems;
 mod scan;
 mod shapes;
@@ -36,6 +37,7 @@ pub use loader::{Loader, default_workers};
 pub use pipeline::Pipeline;
 pub use pixels::{is_image, letterbox_image, load_image, resize_bilinear};
 pub use plan::LoaderSettings;
+pub use priority::yield_to_the_loader;
 pub use problems::Problem;
 pub use scan::Division;
 #[cfg(test)]

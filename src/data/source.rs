@@ -57,20 +57,22 @@ pub struct ImageSource {
 
 impl ImageSource {
     pub fn for_training(split: &Arc<Split>, imgsz: usize, pipeline: Pipeline) -> Self {
-        Self {
-            split: split.clone(),
-            imgsz,
-            rules: pipeline.rules(),
-            filter: Filter::Bilinear,
-            store: Store::Nothing,
-            failing: split.samples.iter().map(|_| AtomicBool::new(false)).collect(),
-            failures: AtomicIsize::new(0),
-        }
+        Self::new(split, imgsz, pipeline.rules(), Filter::Bilinear)
     }
 
     pub fn for_validation(split: &Arc<Split>, imgsz: usize, pipeline: Pipeline) -> Self {
-        let filter = if pipeline.rules().validates_by_area { Filter::Area } else { Filter::Bilinear };
-        Self { filter, ..Self::for_training(split, imgsz, pipeline) }
+        let rules = pipeline.rules();
+        Self::new(split, imgsz, rules, if rules.validates_by_area { Filter::Area } else { Filter::Bilinear })
+    }
+
+    /// One that loads another split in the same way.
+    pub(super) fn of(&self, split: &Arc<Split>) -> Self {
+        Self::new(split, self.imgsz, self.rules, self.filter)
+    }
+
+    fn new(split: &Arc<Split>, imgsz: usize, rules: Rules, filter: Filter) -> Self {
+        let (failing, failures) = (split.samples.iter().map(|_| AtomicBool::new(false)).collect(), AtomicIsize::new(0));
+        Self { split: split.clone(), imgsz, rules, filter, store: Store::Nothing, failing, failures }
     }
 
     /// The size at which a sample is loaded.

@@ -266,3 +266,26 @@ fn validation_batches_of_coco128_have_the_reference_shapes() {
     let sizes: Vec<_> = set.batches.iter().map(|batch| batch.size).collect();
     assert_eq!(sizes, [(672, 448), (672, 512), (672, 672), (608, 672)].map(|(width, height)| Size::new(width, height)));
 }
+
+/// Runs that are resumed or repeated rely on this. The images need no resizing, which is not ours.
+#[test]
+fn a_seed_gives_the_batches_that_it_always_gave() {
+    let (folder, _) = blocks(6, "png");
+    for index in 0..6 {
+        let (width, height) = [(64, 24), (64, 64), (32, 64)][index as usize % 3];
+        let colour = |x: u32, y: u32| Rgb([x * 37 + y * 11, x * y + index * 50, x * 5 + y * 91].map(|it| it as u8));
+        RgbImage::from_fn(width, height, colour).save(folder.path().join(format!("{index:02}.png"))).unwrap();
+    }
+    let config = DataConfig::parse("train: .\nnc: 6", "data.yaml".into(), folder.path()).unwrap();
+    let dataset = Dataset::load(&config, &[Task::Train], &ScanOptions::default(), QUIET).unwrap();
+    let mixed = Augment { mosaic: 0.7, mixup: 0.5, copy_paste: 0.5, flipud: 0.5, scale: 0.9, ..Augment::default() };
+    let digests = [Augment::default(), mixed, Augment { degrees: 20.0, perspective: 0.001, ..mixed }].map(|augment| {
+        let mut digest = xxhash_rust::xxh3::Xxh3::new();
+        for batch in take(loader(dataset.split(Task::Train), &settings(augment)), 8) {
+            digest.update(&batch.images.pixels);
+            batch.targets.iter().for_each(|target| digest.update(bytemuck::bytes_of(&target.xywh)));
+        }
+        digest.digest()
+    });
+    assert_eq!(digests, [17112655468581000462, 7675950369657106675, 11541927915868180]);
+}

@@ -40,6 +40,8 @@ pub struct Settings {
     /// Join three scaled and mirrored passes.
     pub augment: bool,
     pub threads: usize,
+    /// The threads take only the time that the loader leaves.
+    pub beside_training: bool,
     /// Also compute the validation losses.
     pub loss: Option<Criterion>,
 }
@@ -63,6 +65,7 @@ impl Settings {
             classes: None,
             augment: false,
             threads,
+            beside_training: false,
             loss: None,
         }
     }

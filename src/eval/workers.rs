@@ -39,6 +39,9 @@ impl Job<'_> {
         let total = pieces.iter().map(|piece| piece.samples.len()).sum();
         let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let work = || {
+            if self.settings.beside_training {
+                crate::data::yield_to_the_loader();
+            }
             let mut findings = Findings::default();
             while let Some(piece) = pieces.get(next.fetch_add(1, Relaxed)) {
                 if cancel.load(Relaxed) {

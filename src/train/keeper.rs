@@ -12,6 +12,7 @@ use super::progress::{Cursor, Record, Snapshot, Stage};
 use super::ranks::Ranks;
 use super::run::Run;
 use super::stop;
+use crate::data::yield_to_the_loader;
 use crate::error::{Error, ErrorKind, Result};
 use crate::metrics::results::Validation;
 use crate::report::{EpochRow, Reporter};
@@ -238,17 +239,5 @@ impl Worker<'_> {
         stems.iter().try_for_each(|stem| self.run.save(stem, snapshot, &self.record))?;
         self.saved = Instant::now();
         Ok(())
-    }
-}
-
-/// Validation takes every core that it is given, and a GPU waits if the loader gets none. On Linux a thread has its
-/// own priority, which the threads it starts inherit.
-fn yield_to_the_loader() {
-    #[cfg(target_os = "linux")]
-    {
-        unsafe extern "C" {
-            safe fn nice(increment: i32) -> i32;
-        }
-        nice(5);
     }
 }

@@ -19,7 +19,7 @@ use crate::report::{self, About, Bar, Event, Reporter, Training, Validating};
 /// The figures and losses of an epoch's EMA.
 pub fn epoch(run: &Run, reporter: &Reporter, ranks: &Ranks, ema: &Weights) -> Result<Validation> {
     let loss = Some(Criterion::new(&run.loss(), &run.network.graph, ema));
-    let settings = eval::Settings { loss, ..settings(run) };
+    let settings = eval::Settings { loss, beside_training: true, ..settings(run) };
     let (began, period, overlaps) = (Instant::now(), run.settings.val_period, !run.settings.image_weights);
     let forecast = |share: f64| {
         reporter.send(Event::Validating(Validating {

@@ -24,6 +24,7 @@ fn without_a_gpu_it_times_the_loader_and_cpu_inference_and_cannot_tune() {
     let report = report(&scratch, &["--device", "cpu", "--data", "set/data.yaml"]);
     assert!(report["step"].is_null());
     assert!(report["loader"]["images_per_second"].as_f64().unwrap() > 0.0);
+    assert!(report["cached_loader"]["images_per_second"].as_f64().unwrap() > 0.0);
     assert_eq!(report["cpu_inference"]["passed"], true);
     scratch.run(&[&SMALL[..], &["--device", "cpu", "--tune"]].concat()).failed(2, &["--tune needs a GPU"]);
 }

@@ -106,6 +106,19 @@ fn config_reruns_a_run_and_cloud_flags_only_warn() {
 }
 
 #[test]
+fn images_are_cached_unless_that_is_turned_off() {
+    let scratch = Scratch::with_dataset();
+    let run = |flags: &[&str]| {
+        let stderr = scratch.run(&train(&[&["--noplots", "--exist-ok"], flags].concat())).succeeded().stderr;
+        (stderr.matches("in memory as they are read").count(), scratch.read(RESULTS))
+    };
+    let (notices, results) = run(&[]);
+    assert_eq!(notices, 1);
+    assert_eq!(run(&["--cache", "none"]), (0, results));
+    assert!(scratch.read("runs/train/exp/opt.yaml").contains("cache: off"));
+}
+
+#[test]
 fn a_run_stuck_at_zero_says_why_that_may_be() {
     let scratch = Scratch::with_dataset();
     scratch.write("still.yaml", "lr0: 0\nwarmup_bias_lr: 0\n");

@@ -12,6 +12,8 @@ use crate::net::batch::Logits;
 use crate::net::graph::Graph;
 
 const DURATION: Duration = Duration::from_secs(3);
+/// The cached loader gets the images that fit in this, which is far more than a CPU's caches hold.
+const CACHED_BYTES: usize = 256 << 20;
 
 /// Calls a second of `work`, after as many as it takes to fill caches and drain queues.
 fn rate(warm_up: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
@@ -24,12 +26,19 @@ fn rate(warm_up: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
     Ok(f64::from(calls) / start.elapsed().as_secs_f64())
 }
 
-/// Default augmentation, with every image read and decoded from disk.
-pub fn loader(data: &Path, graph: &Graph, batch_size: usize, side: usize) -> Result<Rate> {
+/// Default augmentation: with every image read and decoded from disk, and with every image cached.
+pub fn loader(data: &Path, graph: &Graph, batch_size: usize, side: usize) -> Result<[Rate; 2]> {
     let dataset = Dataset::load(&DataConfig::open(data)?, &[Task::Train], &ScanOptions::default(), &|_, _, _| ())?;
-    let source = ImageSource::for_training(dataset.split(Task::Train), side, Pipeline::default()).into();
+    let split = dataset.split(Task::Train);
+    let source = ImageSource::for_training(split, side, Pipeline::default());
+    let count = (CACHED_BYTES / (3 * side * side)).clamp(1, split.samples.len());
+    let cached = source.first_in_memory(count);
+    Ok([loader_rate(source, graph, batch_size)?, loader_rate(cached, graph, batch_size)?])
+}
+
+fn loader_rate(source: ImageSource, graph: &Graph, batch_size: usize) -> Result<Rate> {
     let settings = LoaderSettings { batch_size, stride: graph.size_multiple(), ..LoaderSettings::default() };
-    let (threads, mut loader) = (settings.workers, Loader::start(source, settings, 0, 0));
+    let (threads, mut loader) = (settings.workers, Loader::start(source.into(), settings, 0, 0));
     let (mut batches, mut images) = (0, 0);
     let per_second = rate(4, || {
         let batch = loader.next_batch()?;

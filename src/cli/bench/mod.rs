@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     if args.wants(Part::Loader) {
         report.data = Some(args.data.display().to_string());
-        report.loader = Some(host::loader(&args.data, &graph, report.batch_size, side)?);
+        [report.loader, report.cached_loader] = host::loader(&args.data, &graph, report.batch_size, side)?.map(Some);
     }
     if args.wants(Part::Cpu) {
         report.cpu_inference = Some(host::inference(&graph, side)?);

@@ -23,6 +23,7 @@ pub struct Report {
     pub tuning: Vec<TunedLine>,
     pub data: Option<String>,
     pub loader: Option<Rate>,
+    pub cached_loader: Option<Rate>,
     pub cpu_inference: Option<Rate>,
 }
 
@@ -167,7 +168,8 @@ impl fmt::Display for Report {
             writeln!(f, "GPU memory: {}", memory(*memory_bytes))?;
         }
         let loader = format!("Loader on {}", self.data.as_deref().unwrap_or_default());
-        for (title, rate) in [(&*loader, &self.loader), ("CPU inference", &self.cpu_inference)] {
+        let cached = ("Loader, once images are cached", &self.cached_loader);
+        for (title, rate) in [(&*loader, &self.loader), cached, ("CPU inference", &self.cpu_inference)] {
             if let Some(Rate { images_per_second, threads, check }) = rate {
                 let check = check.map(|check| format!("  {check}")).unwrap_or_default();
                 writeln!(f, "{title}: {images_per_second:.1} images/s on {threads} threads{check}")?;

@@ -87,6 +87,8 @@ fn the_seed_changes_the_weights_and_the_batches_and_caches_change_nothing() {
     assert!(plain.engines[0].0 != seeded.engines[0].0 && plain.batches[0] != seeded.batches[0]);
     resumable(&lab, "cached", "cache: ram, workers: 0");
     lab.assert_same_run("cached", "plain");
+    resumable(&lab, "uncached", "cache: off");
+    lab.assert_same_run("uncached", "plain");
 }
 
 #[test]
