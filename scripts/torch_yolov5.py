@@ -26,9 +26,11 @@ class Conv(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2 if pad is None else pad, bias=False)
         self.bn = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
+        self.act = nn.SiLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.silu(self.bn(self.conv(x)), inplace=True)
+        y: Tensor = self.act(self.bn(self.conv(x)))
+        return y
 
 
 class Bottleneck(nn.Module):
@@ -56,12 +58,13 @@ class C3(nn.Module):
 class SPPF(nn.Module):
     def __init__(self, inputs: int, outputs: int, window: int) -> None:
         super().__init__()
-        self.cv1, self.cv2, self.window = Conv(inputs, inputs // 2), Conv(inputs // 2 * 4, outputs), window
+        self.cv1, self.cv2 = Conv(inputs, inputs // 2), Conv(inputs // 2 * 4, outputs)
+        self.m = nn.MaxPool2d(window, 1, window // 2)
 
     def forward(self, x: Tensor) -> Tensor:
         pyramid = [self.cv1(x)]
         for _ in range(3):
-            pyramid.append(functional.max_pool2d(pyramid[-1], self.window, 1, self.window // 2))
+            pyramid.append(self.m(pyramid[-1]))
         y: Tensor = self.cv2(torch.cat(pyramid, 1))
         return y
 
