@@ -32,13 +32,12 @@ mod families;
 mod files;
 mod geometry;
 mod gpu;
-mod kernels;
-mod loss;
 mod metrics;
-mod model;
 mod net;
+mod onnx;
 mod predict;
 mod report;
+mod tensor;
 mod train;
 
 #[cfg(test)]

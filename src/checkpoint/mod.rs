@@ -1,7 +1,6 @@
-//! Weight files: YOLOv5's `.pt`, which we only read, and our `.mpk`, which holds all it takes to predict or resume.
+//! Weight files: PyTorch's `.pt`, which we only read, and our `.mpk`, which holds all it takes to predict or resume.
 
 mod message_pack;
-mod modules;
 mod mpk;
 mod pickle;
 mod pt;
@@ -17,9 +16,10 @@ use std::path::{Path, PathBuf};
 pub use usage::Usage;
 
 use crate::error::{Error, Result};
-use crate::families::Spec;
+use crate::families::{Architecture, Spec};
 use crate::files::{atomic, text};
 use crate::net::engine::State;
+use crate::net::params::check_weights;
 use crate::net::weights::{Weights, first_non_finite};
 
 /// The largest model, yolov5x6, takes 2.8 GB with all of Adam's state.
@@ -123,6 +123,12 @@ pub fn writer<'a>(
 }
 
 impl Checkpoint {
+    /// The model that the weights belong to. Fails if they do not fit it.
+    pub fn architecture(&self, origin: impl std::fmt::Display) -> Result<Architecture> {
+        let model = Architecture::build(&self.spec, &origin)?;
+        check_weights(&model.graph, &self.weights, origin).map(|()| model)
+    }
+
     /// See [`save`].
     pub fn save(&self, path: &Path) -> Result<()> {
         let training = self.training.as_ref().map(|training| (&training.state, &training.progress));

@@ -13,7 +13,8 @@ use crate::families::Spec;
 use crate::net::engine::State;
 use crate::net::weights::Weights;
 
-pub const VERSION: u64 = 1;
+/// The newest. A model that format 1 can describe is still written in that, so that every release opens it.
+pub const VERSION: u64 = 2;
 /// The first key, as MessagePack. Every version keeps it there, so that any release can tell a newer file.
 const VERSION_KEY: &[u8] = b"\xaeformat_version";
 /// The last key, and the header of its value of 8 bytes.
@@ -85,7 +86,7 @@ impl<'a> Contents<'a> {
             })
         });
         let contents = Self {
-            format_version: VERSION,
+            format_version: if spec.fits_first_format() { 1 } else { VERSION },
             written_by: concat!("yolotrain ", env!("CARGO_PKG_VERSION")),
             metadata: BURN_METADATA,
             model: spec,
@@ -206,7 +207,7 @@ fn verify(bytes: &[u8]) -> Result<(), Fault> {
         return Err("it has no format version".into());
     };
     match rmp_serde::from_slice::<u64>(rest) {
-        Ok(VERSION) => (),
+        Ok(1..=VERSION) => (),
         Ok(version) if version > VERSION => return Err(Fault::Newer(version)),
         _ => return Err("its format version cannot be read".into()),
     }

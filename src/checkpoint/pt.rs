@@ -1,16 +1,18 @@
-//! YOLOv5's `.pt` checkpoints: the graph, class names and state dict of the model that is pickled in one.
+//! The PyTorch trainers' `.pt` checkpoints: the description, modules, class names and state dict of the model that is pickled in one.
 
 use serde_yaml::Value;
 
 use super::pickle::{Node, Pickle, Scalar};
 use super::storage::Archive;
 use super::{Checkpoint, Fault, MAX_NAME_BYTES, MAX_TENSORS, Prefer};
-use crate::families::Spec;
+use crate::families::{self, Module, Modules};
 use crate::net::weights::Weights;
 
 /// For modules within modules, and for lists within the model's description.
 const MAX_DEPTH: usize = 16;
 const MAX_DESCRIPTION_VALUES: usize = 100_000;
+/// Of a module, and numbers in one of those.
+const MAX_ATTRIBUTES: usize = 64;
 const MAX_CLASSES: usize = 100_000;
 
 pub fn read(bytes: &[u8], prefer: Prefer, origin: &str) -> Result<Checkpoint, Fault> {
@@ -29,20 +31,20 @@ fn read_model(root: Node, archive: &mut Archive, prefer: Prefer, origin: &str) -
     let candidates = keys.into_iter().filter_map(|key| root.get(key)).chain([root]);
     let Some((model, description)) = candidates.filter_map(unwrap_model).next() else {
         return Err(Fault::Unsuitable(
-            "it holds no YOLOv5 model with its description, perhaps only a state dict; use the best.pt or last.pt \
-             that YOLOv5's training wrote"
+            "it holds no model with its description, perhaps only a state dict or YOLOv5 v1.0; use the best.pt or \
+             last.pt that training wrote"
                 .into(),
         ));
     };
     let description = to_yaml(description, 0, &mut { MAX_DESCRIPTION_VALUES })
         .ok_or("the model's description is not plain data, or is over the limits of size and nesting")?;
-    let spec = Spec::from_yaml(&description, origin).map_err(Fault::Reported)?;
+    let mut contents = Contents::default();
+    collect(model, "", 0, archive, &mut contents)?;
+    let Contents { mut weights, modules } = contents;
+    let spec = families::describe(&description, &modules, origin).map_err(Fault::Reported)?;
     if spec.nc > MAX_CLASSES {
         return Err(format!("{} classes are over the limit of {MAX_CLASSES}", spec.nc).into());
     }
-    let mut weights = Weights::new();
-    collect(model, "", 0, archive, &mut weights)?;
-    super::modules::compare(model, &spec).map_err(Fault::Unsuitable)?;
     // A variance can overflow when YOLOv5 saves in half precision. Infinity there only means very large.
     for (_, variance) in weights.iter_mut().filter(|(name, _)| name.ends_with(".running_var")) {
         let overflowed = variance.values.iter_mut().filter(|value| **value == f32::INFINITY);
@@ -80,8 +82,39 @@ fn to_yaml(node: Node, depth: usize, values_left: &mut usize) -> Option<Value> {
     })
 }
 
-/// Adds the entries of `module` as `state_dict` would.
-fn collect(module: Node, prefix: &str, depth: usize, archive: &mut Archive, into: &mut Weights) -> Result<(), Fault> {
+#[derive(Default)]
+struct Contents {
+    weights: Weights,
+    modules: Modules,
+}
+
+/// The class and the plain attributes. Whether it has a bias counts as one of those.
+fn outline(node: Node) -> Module {
+    let class = node.call().and_then(|(class, _)| class.global()).map_or("something unknown", |(_, name)| name);
+    let mut module = Module { class: class.chars().take(MAX_NAME_BYTES).collect(), ..Module::default() };
+    let number = |node: Node| match node.scalar()? {
+        Scalar::Bool(value) => Some(value.into()),
+        Scalar::Int(value) => Some(value as f64),
+        Scalar::Float(value) => Some(value),
+        Scalar::None | Scalar::Text(_) => None,
+    };
+    let attributes = node.entries().into_iter().flatten().take(MAX_ATTRIBUTES);
+    for (key, value) in attributes.filter_map(|(key, value)| Some((key.text().filter(|it| it.len() < 32)?, value))) {
+        if let Some(text) = value.text() {
+            module.texts.insert(key.into(), text.chars().take(32).collect());
+        } else if let Some(numbers) =
+            value.items().unwrap_or_else(|| vec![value]).into_iter().take(MAX_ATTRIBUTES).map(number).collect()
+        {
+            module.numbers.insert(key.into(), numbers);
+        }
+    }
+    let has_bias = node.get("_parameters").and_then(|parameters| parameters.get("bias")).is_some();
+    module.numbers.insert("bias".into(), vec![has_bias.into()]);
+    module
+}
+
+/// Adds the entries of `module` as `state_dict` would, and its children.
+fn collect(module: Node, prefix: &str, depth: usize, archive: &mut Archive, into: &mut Contents) -> Result<(), Fault> {
     if depth > MAX_DEPTH {
         return Err(format!("its modules nest deeper than the limit of {MAX_DEPTH}").into());
     }
@@ -90,13 +123,14 @@ fn collect(module: Node, prefix: &str, depth: usize, archive: &mut Archive, into
         for (key, member) in members.filter(|(_, member)| !member.is_none()) {
             let key = key.text().filter(|key| prefix.len() + key.len() < MAX_NAME_BYTES);
             let name = format!("{prefix}{}", key.ok_or("a member of the model has no usable name")?);
-            if group == "_modules" {
+            if into.weights.len().max(into.modules.len()) == MAX_TENSORS {
+                return Err(format!("it is over the limit of {MAX_TENSORS} tensors or modules").into());
+            } else if group == "_modules" {
+                into.modules.insert(name.clone(), outline(member));
                 collect(member, &(name + "."), depth + 1, archive, into)?;
-            } else if into.len() < MAX_TENSORS {
-                let tensor = archive.tensor(member, &name)?;
-                into.insert(name, tensor);
             } else {
-                return Err(format!("it is over the limit of {MAX_TENSORS} tensors").into());
+                let tensor = archive.tensor(member, &name)?;
+                into.weights.insert(name, tensor);
             }
         }
     }

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use super::download::NetworkArgs;
 use super::stdout::say;
+use crate::checkpoint;
 use crate::error::{Error, Result};
-use crate::{checkpoint, model};
+use crate::net::summary::Summary;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,13 +39,12 @@ pub fn run(args: Args) -> Result<()> {
         )));
     }
     let checkpoint = checkpoint::Checkpoint { training: None, ..checkpoint::load(&input)? };
-    let graph = model::graph(&checkpoint.spec, input.display())?;
-    model::check_weights(&graph, &checkpoint.weights, input.display())?;
+    let graph = checkpoint.architecture(input.display())?.graph;
     if let Some(folder) = output.parent() {
         std::fs::create_dir_all(folder).map_err(|cause| Error::writing(&output, cause))?;
     }
     checkpoint.save(&output)?;
     let (classes, items) = (crate::report::counted(checkpoint.names.len(), "class"), checkpoint.weights.len());
-    say!("Wrote {}: {classes}, {items} items; {}", output.display(), model::Summary::of(&graph));
+    say!("Wrote {}: {classes}, {items} items; {}", output.display(), Summary::of(&graph));
     Ok(())
 }

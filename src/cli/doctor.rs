@@ -10,11 +10,11 @@ use super::stdout::say;
 use crate::compute::{self, Answer, Card, Compute, Job, Question, Wish, Work};
 use crate::device::{self, Target};
 use crate::error::{Error, Result};
-use crate::families::Spec;
+use crate::families::{self, Architecture, Spec};
 use crate::files::{atomic, folders};
+use crate::gpu;
 use crate::net::engine::Optimizer;
 use crate::net::graph::Graph;
-use crate::{gpu, model};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,8 +29,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let spec = model::load_spec(&args.cfg)?;
-    let graph = model::graph(&spec, args.cfg.display())?;
+    let spec = families::load_spec(&args.cfg)?;
+    let graph = Architecture::build(&spec, args.cfg.display())?.graph;
     let model = args.cfg.file_name().unwrap_or_default().to_string_lossy();
     let mut report = json!({"version": env!("CARGO_PKG_VERSION"), "machine": machine(), "model": model, "ways": []});
     // First, so that a file that cannot be written is found out before the long part.
@@ -97,7 +97,11 @@ fn examine(card: &Card, spec: &Spec, graph: &Graph, report: &mut Value) -> Resul
         return Ok(());
     }
     say!("\nFAIL: {failures} of {checks} checks");
-    let outlook = if is_usable { "training avoids the paths that fail" } else { "it cannot train" };
+    let outlook = if is_usable {
+        "training avoids the paths that fail"
+    } else {
+        "it can train only with Burn's slow kernels, if those work: try --engine burn"
+    };
     Err(Error::failed(format!(
         "this device crashes or computes wrong results, and {outlook}. Update its driver, and if that does not help, \
          attach what `yolotrain doctor --report FILE` writes to a bug report"

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use super::download::NetworkArgs;
 use super::ignored::{self, Ignored};
 use super::stdout::say;
+use crate::checkpoint;
 use crate::error::{Error, Result};
 use crate::export::{self, Sides};
 use crate::files::atomic;
-use crate::{checkpoint, model};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -83,18 +83,19 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn write(args: &Args, input: &Path, format: Format, output: &Path) -> Result<()> {
-    let checkpoint::Checkpoint { spec, names, weights, .. } = checkpoint::load(input)?;
-    let graph = model::graph(&spec, input.display())?;
-    model::check_weights(&graph, &weights, input.display())?;
+    let checkpoint = checkpoint::load(input)?;
+    let whole = checkpoint.architecture(input.display())?;
+    let model = whole.for_inference(false).unwrap_or(whole);
+    let checkpoint::Checkpoint { spec, names, weights, .. } = checkpoint;
     let (bytes, contents) = match format {
         Format::Safetensors => (export::safetensors(&spec, &weights, &names)?, format!("{} tensors", weights.len())),
         Format::Onnx => {
-            let sides = args.sides(graph.size_multiple());
+            let sides = args.sides(model.graph.size_multiple());
             let shape = match sides {
                 Sides::Fixed([batch, height, width]) => format!("input {batch}x3x{height}x{width}"),
-                Sides::Dynamic => format!("input sides in multiples of {}", graph.size_multiple()),
+                Sides::Dynamic => format!("input sides in multiples of {}", model.graph.size_multiple()),
             };
-            (export::onnx(&graph, &weights, &names, sides, args.opset)?, shape)
+            (export::onnx(&model, &weights, &names, sides, args.opset)?, shape)
         }
     };
     if let Some(folder) = output.parent() {

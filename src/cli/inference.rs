@@ -8,9 +8,10 @@ use crate::checkpoint::Usage;
 use crate::data::Pipeline;
 use crate::error::{Error, Result};
 use crate::metrics::Rules;
+use crate::net::summary::Summary;
 use crate::predict::{self, Backend, DetectorOptions, Model};
 use crate::report::counted;
-use crate::{checkpoint, families, model};
+use crate::{checkpoint, families};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct InferenceFlags {
@@ -47,7 +48,7 @@ pub struct Loaded {
     /// An ensemble has its first member's, but no threshold.
     pub usage: Usage,
     /// The file and the size of each member.
-    members: Vec<(PathBuf, model::Summary)>,
+    members: Vec<(PathBuf, Summary)>,
 }
 
 /// The value of `--conf-thres`.
@@ -94,7 +95,7 @@ impl Loaded {
 
     /// The files, and the model's size and cost at `imgsz`, in words.
     pub fn describe(&self, imgsz: usize) -> String {
-        let member = |(path, summary): &(PathBuf, model::Summary)| format!("{}: {summary}", path.display());
+        let member = |(path, summary): &(PathBuf, Summary)| format!("{}: {summary}", path.display());
         let _ = imgsz;
         self.members.iter().map(member).collect::<Vec<_>>().join("; ")
     }
@@ -139,17 +140,17 @@ impl InferenceFlags {
     fn load_one(&self, argument: &Path) -> Result<Loaded> {
         let path = super::weights::find(argument, &self.network.network())?;
         let checkpoint = checkpoint::load(&path)?;
-        let graph = model::graph(&checkpoint.spec, path.display())?;
-        model::check_weights(&graph, &checkpoint.weights, path.display())?;
+        let whole = checkpoint.architecture(path.display())?;
+        let architecture = whole.for_inference(false).unwrap_or(whole);
         let backend = Backend::open(&self.device.request(), &checkpoint.spec, self.half, !self.no_matrix)?;
         let recipe = families::recipe(&checkpoint.spec);
         Ok(Loaded {
-            model: backend.load(&graph, &checkpoint.weights)?,
+            model: backend.load(&architecture, &checkpoint.weights)?,
             device: backend.to_string(),
             rules: recipe.rules,
             pipeline: recipe.pipeline,
             usage: Usage::default(),
-            members: vec![(path, model::Summary::of(&graph))],
+            members: vec![(path, Summary::of(&architecture.graph))],
             names: checkpoint.names,
         })
     }

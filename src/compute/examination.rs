@@ -12,6 +12,7 @@ use super::question::Answer;
 use super::trial::{Trial, Verdict, synthetic_batch};
 use crate::device::Target;
 use crate::error::{Error, Result};
+use crate::families::Architecture;
 use crate::gpu::Kernels;
 use crate::net::batch::Batch;
 use crate::net::engine::{Engine, Optimizer};
@@ -45,18 +46,19 @@ impl Work {
     }
 }
 
-pub fn examine(kernels: &Kernels, graph: &Graph, work: Work) -> Result<Answer> {
+pub fn examine(kernels: &Kernels, model: &Architecture, work: Work) -> Result<Answer> {
+    let graph = &model.graph;
     let (side, pixels) = sides(kernels.gpu(), graph);
     match work {
         Work::Product => Product::on_cpu(side)?.measure(kernels),
         Work::Step => {
-            let (trial, batch) = (Trial::new(graph), synthetic_batch(graph, TIMED_IMAGES, pixels, pixels));
+            let (trial, batch) = (Trial::new(model), synthetic_batch(model, TIMED_IMAGES, pixels, pixels));
             let verdict = trial.check_training(kernels, &Optimizer::ALL)?;
             let on_gpu = time_step(&mut *kernels.trainer(graph, &trial.state, &trial.settings)?, &batch)?;
             Ok(Answer::of(&verdict, Some([on_gpu, time_step(&mut *trial.cpu_engine()?, &batch)?])))
         }
         Work::Inference => {
-            let trial = Trial::new(graph);
+            let trial = Trial::new(model);
             Ok(Answer::of(&trial.check_inference(kernels, &trial.expected()?)?, None))
         }
     }
@@ -99,7 +101,8 @@ impl Product {
     }
 }
 
-fn time_step(engine: &mut dyn Engine, batch: &Batch) -> Result<f64> {
+/// The seconds of a forward and backward pass.
+pub fn time_step(engine: &mut dyn Engine, batch: &Batch) -> Result<f64> {
     time(&mut || {
         engine.accumulate(batch)?;
         engine.take_losses(true).map(drop)

@@ -174,7 +174,7 @@ mod tests {
     }
 
     fn wish() -> Wish {
-        let model = crate::model::load_spec("tiny".as_ref()).unwrap();
+        let model = crate::families::load_spec("tiny".as_ref()).unwrap();
         Wish { model, job: Job::Inference, mixed: true, matrix: true }
     }
 

@@ -12,7 +12,7 @@ mod verdicts;
 
 use std::sync::OnceLock;
 
-pub use examination::Work;
+pub use examination::{Work, time_step};
 pub use ladder::{Chosen, Wish};
 pub use prober::{CHILD_FLAG, allow_child, serve};
 pub use question::{Answer, Job, Question};
@@ -26,6 +26,15 @@ use verdicts::Verdicts;
 
 /// How long a submission should take. Watchdogs reset a GPU after 2 s, and the desktop waits for each one.
 const SUBMISSION_SECONDS: f64 = 0.05;
+
+/// Whose kernels train.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum EngineKind {
+    #[default]
+    Own,
+    Burn,
+}
 
 #[derive(Clone)]
 pub enum Compute {
@@ -86,7 +95,7 @@ impl Card {
         let (target, chosen) = found?.ok_or_else(|| {
             Error::failed(format!(
                 "{} does not compute this model correctly in any way; update its driver, try another --api or \
-                 --device, and report what `yolotrain doctor --report FILE` writes",
+                 --device, or train slowly with --engine burn, and report what `yolotrain doctor --report FILE` writes",
                 self.first.description
             ))
         })?;

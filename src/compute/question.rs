@@ -8,10 +8,9 @@ use super::examination::{self, Work};
 use super::trial::{Trial, Verdict};
 use crate::device::Target;
 use crate::error::{ErrorKind, Result};
-use crate::families::Spec;
+use crate::families::{Architecture, Spec};
+use crate::gpu::tiling::{Class, Tile};
 use crate::gpu::{self, Gpu, Kernels, Path, Selection};
-use crate::kernels::tile::{Class, Tile};
-use crate::model;
 use crate::net::engine::Optimizer;
 
 /// How long the search for tiles may go on starting new measurements.
@@ -72,8 +71,8 @@ impl Question {
             Self::Speed(path) => gpu::speed(&Kernels::by_rule(gpu, *path)?).map(Answer::Speed),
             Self::Tiles(path) => gpu::fastest_tiles(&Kernels::by_rule(gpu, *path)?, TILE_BUDGET).map(Answer::Tiles),
             Self::Check(selection, spec, job) => {
-                let (kernels, graph) = (Kernels::new(gpu, selection, None)?, model::graph(spec, "the model")?);
-                let trial = Trial::new(&graph);
+                let (kernels, model) = (Kernels::new(gpu, selection, None)?, Architecture::build(spec, "the model")?);
+                let trial = Trial::new(&model);
                 let verdict = match *job {
                     Job::Training(optimizer) => trial.check_training(&kernels, &[optimizer])?,
                     Job::Inference => trial.check_inference(&kernels, &trial.expected()?)?,
@@ -81,7 +80,7 @@ impl Question {
                 Ok(Answer::of(&verdict, None))
             }
             Self::Examine(path, spec, work) => {
-                examination::examine(&Kernels::by_rule(gpu, *path)?, &model::graph(spec, "the model")?, *work)
+                examination::examine(&Kernels::by_rule(gpu, *path)?, &Architecture::build(spec, "the model")?, *work)
             }
         }
     }

@@ -137,7 +137,7 @@ mod tests {
     use crate::gpu::{self, Selection};
 
     fn check(job: Job) -> Question {
-        let model = crate::model::load_spec("tiny".as_ref()).unwrap();
+        let model = crate::families::load_spec("tiny".as_ref()).unwrap();
         Question::Check(Selection::by_rule(gpu::Path { mixed: true, matrix: true }), model, job)
     }
 

@@ -1,9 +1,8 @@
-//! Datasets: their descriptions, labels and images, augmentation, batches and autoanchor.
+//! Datasets: their descriptions, labels and images, augmentation and batches.
 //!
 //! A [`DataConfig`] says where the splits are. Scanning it gives a [`Dataset`] of checked labels. An [`ImageSource`]
 //! serves one split's pixels to a [`Loader`] for training or a [`ValSet`] for validation. Datasets are only ever read.
 
-mod anchors;
 mod augment;
 mod builtin;
 mod cache;
@@ -27,7 +26,6 @@ mod store;
 mod tests;
 mod validation;
 
-pub use anchors::autoanchor;
 pub use augment::Augment;
 pub use builtin::{DEMO, Public, datasets_dir};
 pub use cache::{Cache, Claims};
@@ -72,7 +70,7 @@ fn map_with_progress<T: Send>(
 
 /// What random numbers are drawn for. Each use has its own stream, so none shifts another.
 #[derive(Clone, Copy)]
-enum Stream {
+pub enum Stream {
     Order,
     Sample,
     Scale,
@@ -82,7 +80,7 @@ enum Stream {
 }
 
 /// The random numbers of one item of one epoch of one run.
-fn random(seed: u64, stream: Stream, epoch: usize, item: usize) -> ChaCha8Rng {
+pub fn random(seed: u64, stream: Stream, epoch: usize, item: usize) -> ChaCha8Rng {
     let words = [seed, stream as u64, epoch as u64, item as u64].map(u64::to_le_bytes);
     ChaCha8Rng::from_seed(bytemuck::cast(words))
 }

@@ -1,6 +1,7 @@
 //! Finding, choosing and describing GPUs, through wgpu. Nothing here runs a kernel.
 
 mod adapters;
+mod burn;
 mod choice;
 mod description;
 pub mod profile;

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::geometry::{Detection, Label, Original, Rect, Size};
-use crate::loss::Sums;
 use crate::metrics::results::Speed;
+use crate::tensor::Sums;
 
 /// About 7 KB at 300 detections, so a split of any usual size fits in memory.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -19,15 +19,16 @@ pub use outputs::MetricsFile;
 
 use crate::data::ValSet;
 use crate::error::Result;
+use crate::families::Loss;
 use crate::files::run_folder::RunFolder;
 use crate::geometry::{Detection, NmsSettings};
-use crate::loss::{Criterion, Sums};
 use crate::metrics::results::Validation;
 use crate::metrics::{Rules, Tally};
 use crate::net::engine::Losses;
 use crate::predict::Model;
+use crate::tensor::Sums;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Settings {
     pub rules: Rules,
     pub conf_thres: f32,
@@ -43,7 +44,7 @@ pub struct Settings {
     /// The threads take only the time that the loader leaves.
     pub beside_training: bool,
     /// Also compute the validation losses.
-    pub loss: Option<Criterion>,
+    pub loss: Option<std::sync::Arc<dyn Loss>>,
 }
 
 impl Default for Settings {
@@ -170,11 +171,10 @@ impl Job<'_> {
 
     /// The mean over batches of the loss that each would have had as a whole.
     fn losses(&self, findings: &Findings) -> Losses {
-        let Some(criterion) = &self.settings.loss else { return [0.0; 3] };
         let batch_losses = findings.batches().map(|images| {
             let mut sums = Sums::default();
             images.iter().for_each(|image| sums += &image.loss);
-            criterion.batch_losses(&sums)
+            sums.losses()
         });
         let batches: Vec<Losses> = batch_losses.collect();
         let total = |term: usize| batches.iter().map(|losses| f64::from(losses[term])).sum::<f64>();

@@ -1,17 +1,16 @@
 //! Validation of the generated shapes by a stand-in network whose output follows from its input.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::*;
 use crate::data::{DataConfig, Dataset, ImageSource, Pipeline, ScanOptions, Task, write_shapes};
 use crate::error::{Error, ErrorKind};
-use crate::loss::{self, Gains};
-use crate::model;
+use crate::families::{Architecture, LossOptions};
 use crate::net::batch::{Images, Logits};
 use crate::net::engine::Forward;
 use crate::net::graph::Graph;
+use crate::net::params::fresh_weights;
 use crate::net::weights::Weights;
 
 const IMAGES: usize = 11;
@@ -33,7 +32,7 @@ impl Forward for StandIn {
         let level = |pixels: &[u8], stride: usize| {
             let (height, width) = (images.height / stride, images.width / stride);
             let logit = |at: usize| f32::from(pixels[at * 7919 % pixels.len()].wrapping_mul(37)) / 100.0 - 1.5;
-            let values = (0..height * width * self.graph.anchors * self.graph.fields()).map(logit).collect();
+            let values = (0..height * width * self.graph.nodes[self.graph.outputs[0]].channels).map(logit).collect();
             Logits { height, width, values }
         };
         let image = |pixels| self.graph.strides().into_iter().map(|stride| level(pixels, stride)).collect();
@@ -49,7 +48,7 @@ struct Bench {
     _folder: tempfile::TempDir,
     names: Vec<String>,
     set: ValSet,
-    graph: Graph,
+    model: Architecture,
     weights: Weights,
     settings: Settings,
     calls: Arc<AtomicUsize>,
@@ -61,20 +60,19 @@ impl Bench {
         let config = DataConfig::open(&write_shapes(folder.path(), 1, IMAGES, 64).unwrap()).unwrap();
         let dataset = Dataset::load(&config, &[Task::Val], &ScanOptions::default(), &|_, _, _| ()).unwrap();
         let source = ImageSource::for_validation(dataset.split(Task::Val), 64, Pipeline::Yolov5);
-        let mut spec = model::load_spec(Path::new("yolov5n")).unwrap();
-        spec.nc = dataset.names.len();
-        (spec.width_multiple, spec.depth_multiple) = (0.01, 0.01);
-        let graph = model::graph(&spec, "test").unwrap();
-        let weights = model::fresh_weights(&spec, &graph, 0);
-        let loss = Criterion::new(&loss::settings(&Gains::default(), &graph, 64), &graph, &weights);
+        let model = Architecture::named("yolov5n", |spec| {
+            (spec.nc, spec.width_multiple, spec.depth_multiple) = (dataset.names.len(), 0.01, 0.01);
+        });
+        let weights = fresh_weights(&model.graph, 0);
+        let loss = model.loss(&LossOptions { image_size: 64, ..LossOptions::default() }, &weights);
         let settings = Settings { loss: Some(loss), threads: 1, conf_thres: 0.2, ..Settings::default() };
         let (names, set) = (dataset.names, ValSet::new(source, 4, 32));
-        Self { _folder: folder, names, set, graph, weights, settings, calls: Arc::default() }
+        Self { _folder: folder, names, set, model, weights, settings, calls: Arc::default() }
     }
 
     fn model(&self, batches: bool, fails: bool) -> Model {
-        let forward = StandIn { graph: self.graph.clone(), batches, calls: self.calls.clone(), fails };
-        Model::new(Box::new(forward), &self.graph, &self.weights)
+        let forward = StandIn { graph: self.model.graph.clone(), batches, calls: self.calls.clone(), fails };
+        Model::new(Box::new(forward), &self.model, &self.weights)
     }
 
     fn job<'a>(&'a self, model: &'a Model) -> Job<'a> {
@@ -111,9 +109,9 @@ fn losses_are_means_over_whole_batches() {
         for image in batch.samples.iter().map(|&sample| bench.set.load(sample, batch.size).unwrap()) {
             let images =
                 Images { count: 1, height: batch.size.height, width: batch.size.width, pixels: image.pixels.clone() };
-            sums += &criterion.image_sums(model.run(&images, false).unwrap()[0].logits(), &image.targets(0));
+            sums += &criterion.image_sums(model.run(&images, false).unwrap()[0].logits(), &image.targets(0)).unwrap();
         }
-        expected = std::array::from_fn(|term| expected[term] + criterion.batch_losses(&sums)[term] / 3.0);
+        expected = std::array::from_fn(|term| expected[term] + sums.losses()[term] / 3.0);
     }
     let losses = bench.results(false, 1).losses;
     assert!(losses.iter().zip(expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-5), "{losses:?}, {expected:?}");

@@ -113,12 +113,12 @@ impl Job<'_> {
 
         let found = map(helpers, loaded.len(), &|index| self.read(piece.batch, &loaded[index], &outputs[index]));
         end_phase(2);
-        findings.images.extend(found);
+        findings.images.extend(found.into_iter().collect::<Result<Vec<_>>>()?);
         Ok(())
     }
 
     /// Turns one image's logits into what is kept of it.
-    fn read(&self, batch: usize, image: &ValImage, output: &Output) -> Found {
+    fn read(&self, batch: usize, image: &ValImage, output: &Output) -> Result<Found> {
         let settings = self.settings;
         let restore = |rect| match settings.rules {
             Rules::Yolov5 => image.letterbox.to_original(rect),
@@ -131,8 +131,9 @@ impl Job<'_> {
         let labels = image.labels.iter().map(|label| Label { rect: restore(label.rect), class: label.class });
         let loss = (settings.loss.as_ref())
             .map(|criterion| criterion.image_sums(output.logits(), &image.targets(0)))
+            .transpose()?
             .unwrap_or_default();
-        Found { batch, sample: image.sample, detections: detections.collect(), labels: labels.collect(), loss, cut }
+        Ok(Found { batch, sample: image.sample, detections: detections.collect(), labels: labels.collect(), loss, cut })
     }
 }
 

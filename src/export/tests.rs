@@ -1,28 +1,26 @@
 //! The files' structure. `scripts/check_export.py` runs them in ONNX Runtime and OpenCV.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use prost::Message;
 use safetensors::{Dtype, SafeTensors};
 
-use super::protobuf::{Dimension, Model, ValueInfo};
 use super::{Sides, onnx};
+use crate::families::Architecture;
 use crate::families::Spec;
-use crate::model;
-use crate::net::graph::Graph;
+use crate::net::params::fresh_weights;
 use crate::net::weights::Weights;
+use crate::onnx::protobuf::{Dimension, Model, ValueInfo};
 
-fn tiny() -> (Spec, Graph, Weights, Vec<String>) {
-    let spec = Spec { nc: 2, ..model::load_spec(Path::new("tiny")).unwrap() };
-    let graph = model::graph(&spec, "tiny").unwrap();
-    let weights = model::fresh_weights(&spec, &graph, 0);
-    (spec, graph, weights, vec!["猫".into(), "it's\\\n".into()])
+fn tiny() -> (Spec, Architecture, Weights, Vec<String>) {
+    let model = Architecture::named("tiny", |spec| spec.nc = 2);
+    let weights = fresh_weights(&model.graph, 0);
+    (model.spec.clone(), model, weights, vec!["猫".into(), "it's\\\n".into()])
 }
 
 fn exported(sides: Sides) -> Model {
-    let (_, graph, weights, names) = tiny();
-    Model::decode(&onnx(&graph, &weights, &names, sides, 12).unwrap()[..]).unwrap()
+    let (_, model, weights, names) = tiny();
+    Model::decode(&onnx(&model, &weights, &names, sides, 12).unwrap()[..]).unwrap()
 }
 
 fn described(value: &ValueInfo) -> String {
@@ -57,8 +55,8 @@ fn class_names_stay_text_in_the_python_literal() {
 
 #[test]
 fn a_graph_over_the_formats_limit_is_refused_before_it_is_built() {
-    let (_, graph, weights, names) = tiny();
-    let error = onnx(&graph, &weights, &names, Sides::Fixed([1, 1 << 16, 1 << 16]), 12).map(drop).unwrap_err();
+    let (_, model, weights, names) = tiny();
+    let error = onnx(&model, &weights, &names, Sides::Fixed([1, 1 << 16, 1 << 16]), 12).map(drop).unwrap_err();
     assert!(error.to_string().contains("2 GiB"), "{error}");
 }
 
@@ -83,13 +81,12 @@ fn safetensors_hold_every_entry_with_the_description_and_the_names() {
 
 #[test]
 fn nodes_have_the_names_of_yolov5s_own_export() {
-    let spec = Spec { nc: 1, width_multiple: 0.01, ..model::load_spec(Path::new("yolov5n")).unwrap() };
-    let graph = model::graph(&spec, "yolov5n").unwrap();
-    let weights = model::fresh_weights(&spec, &graph, 0);
+    let model = Architecture::named("yolov5n", |spec| (spec.nc, spec.width_multiple) = (1, 0.01));
+    let weights = fresh_weights(&model.graph, 0);
     let names = "0/conv/Conv 0/act/Mul 2/cv1/act/Sigmoid 2/m/m.0/cv2/conv/Conv 4/m/m.1/Add 2/Concat 9/m/MaxPool \
                  9/m_2/MaxPool 11/Resize 12/Concat 24/m.0/Conv 24/m.2/Conv 24/Reshape_4 24/Transpose_2 24/Sigmoid_1";
     for sides in [Sides::Fixed([1, 64, 64]), Sides::Dynamic] {
-        let nodes = Model::decode(&onnx(&graph, &weights, &["a".into()], sides, 12).unwrap()[..]).unwrap().graph.node;
+        let nodes = Model::decode(&onnx(&model, &weights, &["a".into()], sides, 12).unwrap()[..]).unwrap().graph.node;
         for name in names.split(' ').map(|name| format!("/model.{name}")) {
             let node = nodes.iter().find(|node| node.name == name).unwrap_or_else(|| panic!("no {name}"));
             assert_eq!(node.output, [format!("{name}_output_0")]);

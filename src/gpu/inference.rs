@@ -6,43 +6,38 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use super::execute::Execution;
-use super::network::Network;
-use super::packing::Packing;
+use super::compile::layout::Offset;
+use super::compile::{Output, Packing};
+use super::memory::Memory;
 use super::program::Program;
-use super::tuning::Tiles;
+use super::runtime::{Format, Queue};
+use super::tiling::Tiles;
 use crate::error::Result;
-use crate::gpu::runtime::{Format, Queue};
-use crate::kernels::norm::{Totals, statistics};
 use crate::net::batch::{Images, Logits};
 use crate::net::engine::Forward;
 use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 
 pub struct Inference {
-    network: Mutex<Network>,
-    /// By level. The host adds them while it drops the padding.
+    memory: Mutex<Memory>,
+    /// By output. The host adds them while it drops the padding.
     biases: Vec<Vec<f32>>,
 }
 
 impl Inference {
     pub fn new(queue: &Queue, tiles: Tiles, graph: &Graph, weights: &Weights) -> Result<Self> {
-        let program = Program::new(graph, tiles, None);
+        let queue = &if graph.fusions.overlap { queue.clone() } else { queue.in_order() };
+        let program = Program::inference(graph, tiles);
         let parameters = Packing::new(graph, &program.layout).model(weights, program.layout.sections[3])?;
-        let network = Network::new(queue, program, &parameters)?;
-        let mut biases = vec![Vec::new(); graph.heads.len()];
-        queue.launch(|gpu| {
-            for (index, unit) in network.program.layout.units.iter().enumerate() {
-                if let Some(level) = unit.level {
-                    biases[level] = parameters[unit.affine.beta..][..graph.anchors * graph.fields()].to_vec();
-                } else {
-                    let none =
-                        Totals { buffer: &network.parameters, rows: 0, channels: unit.filter.outputs, pixels: 1 };
-                    statistics(gpu, none, &network.parameters, unit.affine, network.coefficients(index, 0));
-                }
-            }
-        })?;
-        Ok(Self { network: Mutex::new(network), biases })
+        let bias = |output: &Output| {
+            let values = match output.bias {
+                Offset::Parameters(offset) => &parameters[offset..],
+                Offset::Constant(index) => &program.constants[index],
+            };
+            values[..graph.nodes[output.node].channels].to_vec()
+        };
+        let biases = program.outputs.iter().map(bias).collect();
+        Ok(Self { memory: Mutex::new(Memory::new(queue, program, &parameters)?), biases })
     }
 }
 
@@ -50,16 +45,16 @@ impl Forward for Inference {
     fn forward(&self, images: &Images) -> Result<Vec<Vec<Logits>>> {
         let mut reads = Vec::new();
         let format = {
-            let mut network = self.network.lock().unwrap_or_else(PoisonError::into_inner);
-            let images = network.load(images, 0, || ())?;
-            let execution = Execution { network: &network, images, learning: None, joined: None };
-            network.queue.launch(|gpu| execution.launch_all(gpu))?;
-            for &logits in &network.program.plan.logits {
-                let (grid, view) = (execution.grid(logits), network.view(logits));
-                let row_bytes = view.pitch * network.queue.format.bytes();
-                reads.push((grid, row_bytes, network.queue.read_later::<u8>(view.buffer, grid.pixels() * row_bytes)?));
+            let mut memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner);
+            let images = memory.load(images, 0, || ())?;
+            let (run, queue) = (memory.execution(images, None), &memory.queue);
+            queue.launch(|gpu| memory.program.launch(gpu, &run))?;
+            for output in &memory.program.outputs {
+                let (grid, view) = (run.grid(output.logits), run.view(output.logits));
+                let row_bytes = view.pitch * queue.format.bytes();
+                reads.push((grid, row_bytes, queue.read_later::<u8>(view.buffer, grid.pixels() * row_bytes)?));
             }
-            network.queue.format
+            queue.format
         };
         let mut results = vec![Vec::new(); images.count];
         for ((grid, row_bytes, read), bias) in reads.into_iter().zip(&self.biases) {

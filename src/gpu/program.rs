@@ -1,90 +1,60 @@
-//! A model compiled for one format: its layout, plan and tiles, and the memory that a batch needs. Nothing here
-//! touches a device.
+//! A graph compiled for one number format: its layout, its steps and the memory that they need. No device is touched.
 
-use super::layout::{Layout, Unit};
-use super::plan::Plan;
-use super::steps::Step;
-use super::tuning::{Shape, Tiles};
-use crate::kernels::conv::sum_rows;
-use crate::kernels::loss::loss_parts;
-use crate::kernels::norm::gradient_sum_rows;
-use crate::kernels::tile::{Pass, Product, Tile};
-use crate::kernels::view::Grid;
-use crate::kernels::weight_gradient::scratch_floats;
+use super::compile::layout::Layout;
+use super::compile::{Execution, Extent, FIRST_SLOT, IMAGES, LABELS, Output, Plan, Slots, Step, Tensor};
+use super::kernel::view::Grid;
+use super::loss::{LABEL, Loss};
+use super::ops;
+use super::runtime::Launcher;
+use super::tiling::Tiles;
+use crate::net::engine::EngineSettings;
 use crate::net::graph::Graph;
-
-/// The working buffers. The plan's slots follow them.
-pub const IMAGES: usize = 0;
-pub const LABELS: usize = 1;
-pub const TOTALS: usize = 2;
-pub const SCRATCH: usize = 3;
-pub const FIRST_SLOT: usize = 4;
 
 pub struct Program {
     pub layout: Layout,
-    pub plan: Plan,
     pub tiles: Tiles,
-    pub anchors: usize,
-    pub classes: usize,
+    pub steps: Vec<Step>,
+    pub setup: Vec<Step>,
+    pub tensors: Vec<Tensor>,
+    pub slots: Slots,
+    pub constants: Vec<Vec<f32>>,
+    /// Only a program for inference keeps them to its end.
+    pub outputs: Vec<Output>,
 }
 
 impl Program {
-    /// For training with these layers `frozen`, else for inference.
-    pub fn new(graph: &Graph, tiles: Tiles, frozen: Option<&[usize]>) -> Self {
-        let layout = Layout::new(graph, tiles.format.lanes(), frozen.unwrap_or_default());
-        let plan = Plan::new(graph, &layout, tiles.format, frozen.is_some());
-        Self { layout, plan, tiles, anchors: graph.anchors, classes: graph.classes }
+    pub fn training<L: Loss + ?Sized>(graph: &Graph, tiles: Tiles, settings: &EngineSettings<L>) -> Self {
+        Self::new(graph, tiles, &settings.frozen, |plan| {
+            (plan.training, plan.frozen_statistics) = (true, settings.frozen_statistics);
+            let outputs = ops::forward(plan);
+            settings.loss.plan(plan, &outputs);
+            ops::backward(plan);
+            Vec::new()
+        })
     }
 
-    pub fn shape(&self, unit: usize, pass: Pass) -> Shape {
-        let Unit { filter, stride, .. } = self.layout.units[unit];
-        Shape { pass, filter, stride }
+    pub fn inference(graph: &Graph, tiles: Tiles) -> Self {
+        Self::new(graph, tiles, &[], ops::forward)
     }
 
-    pub fn product(&self, unit: usize, pass: Pass, images: Grid) -> (Product, Tile) {
-        let shape = self.shape(unit, pass);
-        (shape.on(images), self.tiles.of(shape))
+    fn new(graph: &Graph, tiles: Tiles, frozen: &[usize], fill: impl FnOnce(&mut Plan) -> Vec<Output>) -> Self {
+        let layout = Layout::new(graph, tiles.format.lanes(), frozen);
+        let mut plan = Plan::new(graph, &layout, tiles.format);
+        let outputs = fill(&mut plan);
+        let Plan { steps, setup, tensors, constants, .. } = plan;
+        let slots = Slots::assign(&steps, &tensors, &Vec::from_iter(outputs.iter().map(|it| it.logits)), &tiles);
+        Self { layout, tiles, steps, setup, tensors, slots, constants, outputs }
     }
 
-    /// Cells of the unit's output.
-    pub fn grid(&self, unit: usize, images: Grid) -> Grid {
-        images.over(self.layout.units[unit].stride)
+    pub fn launch(&self, gpu: &Launcher, run: &Execution) {
+        self.steps.iter().for_each(|step| (step.launch)(gpu, run));
     }
 
-    /// Partial losses of the levels before `level`.
-    pub fn loss_parts(&self, level: usize, images: Grid) -> usize {
-        let earlier = self.layout.units.iter().filter(|unit| unit.level.is_some_and(|it| it < level));
-        earlier.map(|unit| loss_parts(images.over(unit.stride), self.anchors)).sum()
-    }
-
-    /// The rows and channels of the totals that a step reads, if it does.
-    pub fn totals(&self, step: Step, images: Grid) -> Option<(usize, usize)> {
-        match step {
-            Step::Statistics { unit } => {
-                let (product, tile) = self.product(unit, Pass::Forward, images);
-                Some((sum_rows(product, tile), product.filter.outputs))
-            }
-            Step::GradientMeans { unit, columns, .. } => {
-                Some((gradient_sum_rows(self.grid(unit, images).pixels(), columns), columns))
-            }
-            _ => None,
-        }
-    }
-
-    /// Bytes of each working buffer.
-    pub fn working_bytes(&self, images: Grid, label_words: usize) -> Vec<usize> {
-        let mut floats = [0, label_words, 0, 4 * self.loss_parts(usize::MAX, images)];
-        for &step in &self.plan.steps {
-            if let Some((rows, channels)) = self.totals(step, images) {
-                floats[TOTALS] = floats[TOTALS].max(2 * rows * channels);
-            } else if let Step::WeightGradient { unit, .. } = step {
-                let (product, tile) = self.product(unit, Pass::WeightGradient, images);
-                floats[SCRATCH] = floats[SCRATCH].max(scratch_floats(product, tile));
-            }
-        }
-        let mut bytes = floats.map(|floats| 4 * floats).to_vec();
-        bytes[IMAGES] = 3 * images.pixels();
-        bytes.extend(self.plan.slots.largest.iter().map(|tensor| tensor.size(images)));
+    /// Bytes of each working buffer, with room for so many `labels`.
+    pub fn working_bytes(&self, images: Grid, labels: usize) -> Vec<usize> {
+        let mut bytes = vec![0; FIRST_SLOT];
+        (bytes[IMAGES], bytes[LABELS]) = (3 * images.pixels(), 4 * (images.batch + 1 + LABEL * labels));
+        bytes.extend(self.slots.bytes(&self.tensors, Extent { images, labels, tiles: &self.tiles }));
         bytes
     }
 

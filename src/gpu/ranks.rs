@@ -1,8 +1,7 @@
 //! What ranks exchange. wgpu has no transfer between devices, so every sum passes through the host.
 
-use super::execute::{Execution, Joined};
-use super::program::TOTALS;
-use super::steps::Step;
+use super::compile::{Execution, Joined};
+use super::memory::Memory;
 use crate::error::Result;
 use crate::gpu::runtime::Buffer;
 use crate::gpu::runtime::Queue;
@@ -36,23 +35,19 @@ fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Buffer, rows: usize,
 }
 
 /// Runs the step so that the ranks compute what one would on their joined batch.
-pub fn run_joined(execution: Execution, ranks: &dyn Collective) -> Result<()> {
+pub fn run_joined(memory: &Memory, execution: Execution, ranks: &dyn Collective) -> Result<()> {
     /// Sides are multiples of 32, and counting blocks keeps the sum exact in f32.
     const BLOCK: usize = 32 * 32;
-    let Execution { network, images, learning, .. } = execution;
+    let images = execution.extent.images;
     let mut counts = [1, images.batch, images.pixels() / BLOCK].map(|count| count as f32);
     ranks.sum(&mut counts)?;
     let [count, batch, blocks] = counts.map(|count| count as usize);
     let joined = Some(Joined { ranks: count, images: batch, pixels: blocks * BLOCK });
-    let (program, queue) = (&network.program, &network.queue);
-    let mut matches = learning.map(|learning| &learning.matches);
-    for &step in &program.plan.steps {
-        if let Some((rows, channels)) = program.totals(step, images) {
-            sum_rows(queue, ranks, network.buffer(TOTALS), rows, 2 * channels)?;
-        } else if let Some(matches) = matches.take_if(|_| matches!(step, Step::Loss { .. })) {
-            sum_rows(queue, ranks, matches, 1, program.plan.logits.len())?;
+    for step in &memory.program.steps {
+        if let Some(partial) = &step.shared {
+            sum_rows(&memory.queue, ranks, execution.buffer(partial.place), execution.rows(partial), partial.width)?;
         }
-        queue.launch(|gpu| Execution { joined, ..execution }.launch(gpu, step))?;
+        memory.queue.launch(|gpu| (step.launch)(gpu, &Execution { joined, ..execution }))?;
     }
     Ok(())
 }

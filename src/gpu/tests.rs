@@ -2,23 +2,30 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::steps::Step;
+use super::compile::{Output, Plan};
+use super::kernel::check::ODD;
+use super::kernel::view::Grid;
+use super::ops::conv::check::ConvCase;
+use super::program::Program;
+use super::runtime::Format;
+use super::tiling::{Filter, Pass, Shape, Tile, Tiles};
 use super::*;
 use crate::device::Kind;
-use crate::kernels::check::ConvCase;
+use crate::net::builder::{Builder, Name};
+use crate::net::chains::Fusions;
+use crate::net::engine::EngineSettings;
+use crate::net::graph::{Graph, Window};
 
 /// Compares each product that training these graphs runs, with its tile, on every path. Returns how many there were.
-pub fn check_convolutions(gpu: &Gpu, graphs: &[Graph]) -> usize {
+pub fn check_convolutions<L: Loss + ?Sized>(gpu: &Gpu, graphs: &[(Graph, EngineSettings<L>)]) -> usize {
     // Software rendering would take an hour over the widest layers on more pixels.
-    let grid =
-        if gpu.description.kind == Kind::Software { Grid { batch: 1, height: 3, width: 5 } } else { ConvCase::ODD };
+    let grid = if gpu.description.kind == Kind::Software { Grid { batch: 1, height: 3, width: 5 } } else { ODD };
     let opened: Vec<_> =
         paths(&gpu.profile, true, true).into_iter().map(|path| Kernels::by_rule(gpu, path).unwrap()).collect();
     let mut filters = BTreeMap::<_, BTreeSet<_>>::new();
     for (index, Kernels { tiles, .. }) in opened.iter().enumerate() {
-        for program in graphs.iter().map(|graph| Program::new(graph, tiles.clone(), Some(&[]))) {
-            for shape in program.plan.steps.iter().filter_map(|step| step.product()).map(|it| program.shape(it.0, it.1))
-            {
+        for program in graphs.iter().map(|(graph, settings)| Program::training(graph, tiles.clone(), settings)) {
+            for shape in program.steps.iter().filter_map(|step| step.product) {
                 filters.entry(shape.filter).or_default().insert((index, shape.pass, tiles.of(shape)));
             }
         }
@@ -33,25 +40,41 @@ pub fn check_convolutions(gpu: &Gpu, graphs: &[Graph]) -> usize {
     filters.values().map(BTreeSet::len).sum()
 }
 
+/// Gives each output a gradient of zeros.
+struct NoLoss;
+
+impl Loss for NoLoss {
+    fn plan(&self, plan: &mut Plan, outputs: &[Output]) {
+        outputs.iter().for_each(|&output| _ = loss::gradient(plan, output, true));
+    }
+}
+
 #[test]
 fn frozen_layers_have_no_backward_steps_and_free_their_memory() {
-    let graph = crate::model::graph(&crate::model::load_spec("yolov5n".as_ref()).unwrap(), "yolov5n").unwrap();
-    let program = |frozen: &[usize]| {
-        Program::new(&graph, Tiles::by_rule(Format::Half, crate::device::profile::examples()[0].1), Some(frozen))
+    let (mut net, mut x) = (Builder::new(Fusions::ALL), 0);
+    for layer in 0..8 {
+        net.layer = layer;
+        x = net.conv(&Name::layer(layer), x, 8 * (layer + 1), Window::new(3, 1)).unwrap();
+        x = net.norm(&Name::layer(layer).child("bn"), x, false).unwrap();
+    }
+    net.graph.outputs.push(x);
+    let [whole, frozen] = [0, 6].map(|count| {
+        let settings = EngineSettings { frozen: (0..count).collect(), ..EngineSettings::new(NoLoss.into()) };
+        Program::training::<NoLoss>(
+            &net.graph,
+            Tiles::by_rule(Format::Half, crate::device::profile::examples()[0].1),
+            &settings,
+        )
+    });
+    let first_layer = |program: &Program, pass: Pass| {
+        let products = program.steps.iter().filter_map(|step| step.product).filter(|shape| shape.pass == pass);
+        products.map(|shape| shape.filter.outputs / 8 - 1).min()
     };
-    let (whole, frozen) = (program(&[]), program(&Vec::from_iter(0..10)));
-    let first_layer = |program: &Program| {
-        let backward = program.plan.steps.iter().filter_map(|step| match *step {
-            Step::GradientSums { unit, .. } | Step::WeightGradient { unit, .. } | Step::DataGradient { unit, .. } => {
-                Some(unit)
-            }
-            _ => None,
-        });
-        backward.map(|unit| graph.nodes[program.layout.units[unit].parts[0].node].layer).min()
-    };
-    assert_eq!([first_layer(&whole), first_layer(&frozen)], [Some(0), Some(10)]);
-    let images = Grid { batch: 16, height: 640, width: 640 };
-    let bytes = |program: &Program| program.plan.slots.largest.iter().map(|it| it.size(images)).sum::<usize>();
+    for (pass, expected) in [(Pass::WeightGradient, [0, 6]), (Pass::DataGradient, [1, 7])] {
+        assert_eq!([first_layer(&whole, pass), first_layer(&frozen, pass)], expected.map(Some));
+    }
+    let bytes =
+        |program: &Program| program.working_bytes(Grid { batch: 16, height: 640, width: 640 }, 0).iter().sum::<usize>();
     assert!(bytes(&frozen) < bytes(&whole) * 3 / 4);
 }
 

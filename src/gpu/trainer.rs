@@ -1,33 +1,35 @@
 //! Training on the GPU. All state stays on the device, and a batch of a known shape replays its recorded launches.
 
-use super::execute::{Execution, Learning};
-use super::network::Network;
-use super::packing::Packing;
-use super::program::{LABELS, Program};
+use std::sync::Arc;
+
+use super::compile::{Execution, LABELS, Learning, Packing};
+use super::kernel::view::Grid;
+use super::loss::{Loss, encode_labels};
+use super::memory::Memory;
+use super::ops::resample::clear_buffer;
+use super::program::Program;
 use super::ranks::{self, Reduction};
 use super::readback::Readback;
-use super::tuning::Tiles;
+use super::runtime::{Buffer, Format, Launcher, Queue, Recording};
+use super::tiling::Tiles;
+use super::update::{self, Buffers, Control, Muon, Rule};
 use crate::error::{Error, Result};
-use crate::gpu::runtime::Buffer;
-use crate::gpu::runtime::Format;
-use crate::gpu::runtime::{Launcher, Queue, Recording};
-use crate::kernels::loss::encode_labels;
-use crate::kernels::spatial::clear;
-use crate::kernels::update::{self, Buffers, Control};
-use crate::kernels::view::Grid;
 use crate::net::batch::Batch;
-use crate::net::engine::{Engine, EngineSettings, Losses, Optimizer, State, Update};
+use crate::net::engine::{Collective, Engine, EngineSettings, Losses, Optimizer, State, Update};
 use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 
 /// So many shapes get a recording, which is more than `--multi-scale` makes. Further ones are launched afresh each time.
 const RECORDED_SHAPES: usize = 64;
-/// The label buffer's first size, which holds 13,000 boxes.
-const LABEL_WORDS: usize = 1 << 16;
+/// At first there is room for so many labels. It doubles whenever a batch has more.
+pub const FIRST_LABELS: usize = 1024;
 
 pub struct Trainer {
     shapes: Vec<(Grid, Recording)>,
-    settings: EngineSettings,
+    optimizer: Optimizer,
+    muon: Option<Muon>,
+    ranks: Option<Arc<dyn Collective>>,
+    sync_bn: bool,
     packing: Packing,
     /// The entries of the model and the EMA that never change, and a loss scale that f32 does not use.
     constants: [Weights; 2],
@@ -37,29 +39,37 @@ pub struct Trainer {
     reduction: Reduction,
     learning: Learning,
     ema: Buffer,
-    /// One for SGD, two for Adam.
     moments: Vec<Buffer>,
     scratch: Buffer,
-    network: Network,
+    pub memory: Memory,
 }
 
 impl Trainer {
-    pub fn new(queue: &Queue, tiles: Tiles, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Self> {
-        let program = Program::new(graph, tiles, Some(&settings.frozen));
+    pub fn new<L: Loss + ?Sized>(
+        queue: &Queue,
+        tiles: Tiles,
+        graph: &Graph,
+        state: &State,
+        settings: &EngineSettings<L>,
+    ) -> Result<Self> {
+        let queue = &if graph.fusions.overlap { queue.clone() } else { queue.in_order() };
+        let program = Program::training(graph, tiles, settings);
         let packing = Packing::new(graph, &program.layout);
         let [.., trained, all] = program.layout.sections;
         let mixed = queue.format != Format::Single;
         let loss_scale =
             if mixed { state.loss_scale.clamp(update::SMALLEST_SCALE, update::LARGEST_SCALE) } else { 1.0 };
         let control = Control { loss_scale, clean_steps: state.clean_steps, steps: state.steps as u32, factor: 0.0 };
-        let anchors = state.model.get(&graph.anchors_name);
-        let anchors = anchors.filter(|anchors| anchors.shape == [graph.heads.len(), graph.anchors, 2]);
-        let anchors = anchors.ok_or_else(|| Error::input("the model's anchors do not fit it; use other weights"))?;
         let moments = [&state.first_moment, &state.second_moment];
-        let moments = &moments[..if settings.optimizer == Optimizer::Sgd { 1 } else { 2 }];
+        let moments = &moments[..settings.optimizer.moments()];
         Ok(Self {
             shapes: Vec::new(),
-            settings: settings.clone(),
+            optimizer: settings.optimizer,
+            muon: (settings.optimizer == Optimizer::MuSgd)
+                .then(|| Muon::new(queue, graph, &program.layout))
+                .transpose()?,
+            ranks: settings.ranks.clone(),
+            sync_bn: settings.sync_bn,
             constants: [&state.model, &state.ema].map(|weights| packing.others(weights)),
             idle_scale: (!mixed).then_some((state.loss_scale, state.clean_steps)),
             has_gradients: !state.gradients.is_empty(),
@@ -68,26 +78,24 @@ impl Trainer {
             learning: Learning {
                 gradients: queue.upload(&packing.pack(&state.gradients, trained, loss_scale)?)?,
                 control: queue.upload(&[control])?,
-                anchors: queue.upload(&anchors.values)?,
-                matches: queue.allocate(4 * graph.heads.len())?,
+                progress: queue.upload(&[0.0_f32])?,
                 losses: queue.allocate(16)?,
-                settings: settings.loss.clone(),
             },
             ema: queue.upload(&packing.model(&state.ema, all)?)?,
             moments: moments.iter().map(|it| queue.upload(&packing.pack(it, trained, 1.0)?)).collect::<Result<_>>()?,
             scratch: queue.allocate(4 * update::SCRATCH_FLOATS)?,
-            network: Network::new(queue, program, &packing.model(&state.model, all)?)?,
+            memory: Memory::new(queue, program, &packing.model(&state.model, all)?)?,
             packing,
         })
     }
 
     pub fn execution(&self, images: Grid) -> Execution<'_> {
-        Execution { network: &self.network, images, learning: Some(&self.learning), joined: None }
+        self.memory.execution(images, Some(&self.learning))
     }
 
     pub fn launch_update(&self, gpu: &Launcher, update: &Update) {
         let buffers = Buffers {
-            parameters: &self.network.parameters,
+            parameters: &self.memory.buffers.parameters,
             ema: &self.ema,
             gradients: &self.learning.gradients,
             first_moment: &self.moments[0],
@@ -95,62 +103,71 @@ impl Trainer {
             control: &self.learning.control,
             scratch: &self.scratch,
         };
-        let (sections, optimizer) = (self.network.program.layout.sections, self.settings.optimizer);
-        update::step(gpu, &buffers, sections, optimizer, update, self.idle_scale.is_none());
-        self.network.copy_weights(gpu);
+        let rule = match (self.optimizer, &self.muon) {
+            (Optimizer::Sgd, _) => Rule::Sgd,
+            (Optimizer::Adam, _) => Rule::Adam,
+            (Optimizer::AdamW, _) => Rule::AdamW,
+            (Optimizer::MuSgd, muon) => Rule::MuSgd(muon.as_ref().expect("it was made for this optimiser")),
+        };
+        update::step(gpu, &buffers, self.memory.program.layout.sections, rule, update, self.idle_scale.is_none());
+        self.memory.copy_weights(gpu);
     }
 
     /// Takes other tiles, and the scratch space that they need on such a batch.
     pub fn retile(&mut self, tiles: Tiles, images: Grid) -> Result<()> {
         self.shapes.clear();
-        self.network.program.tiles = tiles;
-        self.network.reserve(images, 0, || ())
+        self.memory.program.tiles = tiles;
+        self.memory.reserve(images, 0, || ())
     }
 
     fn run(&mut self, images: Grid) -> Result<()> {
-        let execution = Execution { network: &self.network, images, learning: Some(&self.learning), joined: None };
-        if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| self.settings.sync_bn) {
-            return ranks::run_joined(execution, ranks);
+        let execution = self.memory.execution(images, Some(&self.learning));
+        if let Some(ranks) = self.ranks.as_deref().filter(|_| self.sync_bn) {
+            return ranks::run_joined(&self.memory, execution, ranks);
         }
-        let queue = &self.network.queue;
+        let queue = &self.memory.queue;
         if let Some((_, recording)) = self.shapes.iter().find(|(shape, _)| *shape == images) {
             return queue.replay(recording);
         }
         if self.shapes.len() == RECORDED_SHAPES {
-            return queue.launch(|gpu| execution.launch_all(gpu));
+            return queue.launch(|gpu| self.memory.program.launch(gpu, &execution));
         }
-        self.shapes.push((images, queue.record(|gpu| execution.launch_all(gpu))?));
+        self.shapes.push((images, queue.record(|gpu| self.memory.program.launch(gpu, &execution))?));
         queue.replay(&self.shapes[self.shapes.len() - 1].1)
     }
 
     fn trained(&self) -> usize {
-        self.network.program.layout.sections[2]
+        self.memory.program.layout.sections[2]
     }
 }
 
 impl Engine for Trainer {
     fn accumulate(&mut self, batch: &Batch) -> Result<()> {
         let labels = encode_labels(batch);
-        let room = labels.len().next_power_of_two().max(LABEL_WORDS);
-        let images = self.network.load(&batch.images, room, || self.shapes.clear())?;
-        self.network.queue.write(self.network.buffer(LABELS), &labels)?;
+        let room = batch.targets.len().next_power_of_two().max(FIRST_LABELS);
+        let images = self.memory.load(&batch.images, room, || self.shapes.clear())?;
+        self.memory.queue.write(self.execution(images).working(LABELS), &labels)?;
         self.run(images)?;
         self.has_gradients = true;
-        self.readback.push(self.network.queue.read_later(&self.learning.losses, 1)?)
+        self.readback.push(self.memory.queue.read_later(&self.learning.losses, 1)?)
+    }
+
+    fn set_progress(&mut self, progress: f32) -> Result<()> {
+        self.memory.queue.write(&self.learning.progress, &[progress])
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
         let count = self.trained();
-        if let Some(ranks) = self.settings.ranks.as_deref().filter(|_| count > 0) {
-            self.reduction.sum(&self.network.queue, ranks, &self.learning.gradients, count)?;
+        if let Some(ranks) = self.ranks.as_deref().filter(|_| count > 0) {
+            self.reduction.sum(&self.memory.queue, ranks, &self.learning.gradients, count)?;
         }
-        self.network.queue.launch(|gpu| self.launch_update(gpu, update))?;
+        self.memory.queue.launch(|gpu| self.launch_update(gpu, update))?;
         self.has_gradients = false;
         Ok(())
     }
 
     fn clear_gradients(&mut self) -> Result<()> {
-        self.network.queue.launch(|gpu| clear(gpu, &self.learning.gradients, 4 * self.trained()))?;
+        self.memory.queue.launch(|gpu| clear_buffer(gpu, &self.learning.gradients, 4 * self.trained()))?;
         self.has_gradients = false;
         Ok(())
     }
@@ -160,11 +177,11 @@ impl Engine for Trainer {
     }
 
     fn state(&mut self) -> Result<State> {
-        let (queue, packing) = (&self.network.queue, &self.packing);
-        let [.., trained, all] = self.network.program.layout.sections;
+        let (queue, packing) = (&self.memory.queue, &self.packing);
+        let [.., trained, all] = self.memory.program.layout.sections;
         let control: Control = queue.read(&self.learning.control, 1)?[0];
         let parts = [
-            (Some(&self.network.parameters), all, 1.0),
+            (Some(&self.memory.buffers.parameters), all, 1.0),
             (Some(&self.ema), all, 1.0),
             (self.moments.first(), trained, 1.0),
             (self.moments.get(1), trained, 1.0),
@@ -196,6 +213,7 @@ impl Engine for Trainer {
     }
 
     fn memory(&self) -> Option<u64> {
-        Some((self.network.program.state_bytes(self.moments.len()) + self.network.working_bytes()) as u64)
+        let state = self.memory.program.state_bytes(self.moments.len()) + self.muon.as_ref().map_or(0, Muon::bytes);
+        Some((state + self.memory.working_bytes()) as u64)
     }
 }

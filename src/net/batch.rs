@@ -25,11 +25,11 @@ pub struct Batch {
     pub targets: Vec<Target>,
 }
 
-/// The head's output for one image on one level.
+/// One output of a graph, for one image.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logits {
     pub height: usize,
     pub width: usize,
-    /// `[y, x, anchor, 5 + nc]`.
+    /// `[y, x, channel]`.
     pub values: Vec<f32>,
 }

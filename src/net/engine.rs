@@ -6,22 +6,7 @@ use super::batch::{Batch, Images, Logits};
 use super::weights::Weights;
 use crate::error::Result;
 
-/// The loss's settings, with gains already scaled for the image size, class count and level count.
-#[derive(Clone, Debug, PartialEq)]
-pub struct LossSettings {
-    pub box_gain: f32,
-    pub obj_gain: f32,
-    pub cls_gain: f32,
-    /// The weight of each level's objectness.
-    pub balance: Vec<f32>,
-    pub obj_pw: f32,
-    pub cls_pw: f32,
-    pub anchor_t: f32,
-    pub fl_gamma: f32,
-    pub label_smoothing: f32,
-}
-
-/// Box, objectness and class loss of one batch, with their gains.
+/// The three terms of one batch's loss, with their gains. The model's head names them.
 pub type Losses = [f32; 3];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -36,7 +21,26 @@ pub enum Optimizer {
 }
 
 impl Optimizer {
-    pub const ALL: [Self; 3] = [Self::Sgd, Self::Adam, Self::AdamW];
+    pub const ALL: [Self; 4] = [Self::Sgd, Self::Adam, Self::AdamW, Self::MuSgd];
+
+    /// How many of [`State`]'s two moments it keeps.
+    pub fn moments(self) -> usize {
+        match self {
+            Self::Sgd => 1,
+            Self::Adam | Self::AdamW | Self::MuSgd => 2,
+        }
+    }
+}
+
+/// MuSGD's constants.
+pub mod muon {
+    /// The share of the learning rate that the orthogonalised step gets.
+    pub const RATE: f32 = 0.2;
+    /// Each Newton-Schulz iteration is `X = a X + (b G + c G G) X`, with `G = X X^T`.
+    pub const COEFFICIENTS: [f32; 3] = [3.4445, -4.775, 2.0315];
+    pub const ITERATIONS: usize = 5;
+    /// Added to the norm that a matrix is first divided by.
+    pub const EPSILON: f32 = 1e-7;
 }
 
 /// The processes that train one model together.
@@ -45,17 +49,33 @@ pub trait Collective: Send + Sync {
     fn sum(&self, values: &mut [f32]) -> Result<()>;
 }
 
-#[derive(Clone)]
-pub struct EngineSettings {
-    pub loss: LossSettings,
+/// `L` is the loss, in the form that the engine needs.
+pub struct EngineSettings<L: ?Sized> {
+    pub loss: Arc<L>,
     pub optimizer: Optimizer,
-    /// Layers whose parameters get no gradient and no update. Their BatchNorm statistics still move.
+    /// Layers whose parameters get no gradient and no update.
     pub frozen: Vec<usize>,
+    /// Their BatchNorms use the running statistics and leave them alone. Otherwise those still move.
+    pub frozen_statistics: bool,
     /// The other ranks. An update first sums the gradients over them.
     pub ranks: Option<Arc<dyn Collective>>,
     /// Share BatchNorm statistics and the loss's image and match counts among the ranks, so that they compute what
     /// one rank would on the joined batch. The ranks' losses then sum to that batch's.
     pub sync_bn: bool,
+}
+
+impl<L: ?Sized> EngineSettings<L> {
+    /// SGD on every layer, in one process.
+    pub fn new(loss: Arc<L>) -> Self {
+        let (frozen, optimizer) = (Vec::new(), Optimizer::Sgd);
+        Self { loss, optimizer, frozen, frozen_statistics: false, ranks: None, sync_bn: false }
+    }
+}
+
+impl<L: ?Sized> Clone for EngineSettings<L> {
+    fn clone(&self) -> Self {
+        Self { loss: self.loss.clone(), frozen: self.frozen.clone(), ranks: self.ranks.clone(), ..*self }
+    }
 }
 
 /// The numbers of one optimiser step.
@@ -78,7 +98,7 @@ pub struct State {
     pub ema: Weights,
     /// SGD's momentum buffer or Adam's first moment. Here and below, a missing parameter means zeros.
     pub first_moment: Weights,
-    /// Adam's second moment.
+    /// Adam's second moment, or the momentum of MuSGD's orthogonalised step.
     pub second_moment: Weights,
     /// This rank's gradients, summed since the last update, without the loss scale.
     pub gradients: Weights,
@@ -110,6 +130,9 @@ pub trait Engine {
     /// Runs forward, and backward on the summed losses times the image count, adding to the gradients.
     fn accumulate(&mut self, batch: &Batch) -> Result<()>;
 
+    /// Tells the loss how far the run has come, from 0 in its first epoch to 1 in its last. At first it is 0.
+    fn set_progress(&mut self, progress: f32) -> Result<()>;
+
     /// Clips, steps the optimiser, clears the gradients and moves the EMA. Non-finite gradients skip the optimiser.
     fn update(&mut self, update: &Update) -> Result<()>;
 
@@ -128,7 +151,7 @@ pub trait Engine {
 
 /// A model that only infers, with BatchNorm fused.
 pub trait Forward: Send + Sync {
-    /// Returns `[image][level]`.
+    /// Returns `[image][output of the graph]`.
     fn forward(&self, images: &Images) -> Result<Vec<Vec<Logits>>>;
 
     /// True on a GPU: call with whole batches. False on the CPU: a call uses one thread, so call from many.

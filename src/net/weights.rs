@@ -1,4 +1,4 @@
-//! Tensors in host memory, under YOLOv5's names and in its layouts.
+//! Tensors in host memory, under PyTorch's names and in its layouts.
 
 use std::collections::BTreeMap;
 
@@ -27,8 +27,7 @@ impl HostTensor {
     }
 }
 
-/// A state dict: `model.0.conv.weight` is `[out, in, ky, kx]`, `model.24.anchors` is `[level, anchor, 2]` in cells,
-/// and `num_batches_tracked` is a scalar that nothing reads.
+/// A state dict. The graph's table of parameters says what it holds.
 pub type Weights = BTreeMap<String, HostTensor>;
 
 /// The name of the first tensor that holds a NaN or an infinity.

@@ -4,11 +4,10 @@ use super::Model;
 use crate::compute::{Compute, Job, Wish};
 use crate::device::Request;
 use crate::error::Result;
-use crate::families::Spec;
+use crate::families::{Architecture, Spec};
 use crate::gpu::Kernels;
-use crate::model::{CpuBackend, cpu_forward};
-use crate::net::graph::Graph;
 use crate::net::weights::Weights;
+use crate::tensor::{CpuBackend, cpu_forward};
 
 #[derive(Clone)]
 pub enum Backend {
@@ -44,13 +43,14 @@ impl Backend {
         }
     }
 
-    /// Takes unfused weights.
-    pub fn load(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
+    /// Takes the weights as they were trained.
+    pub fn load(&self, model: &Architecture, weights: &Weights) -> Result<Model> {
+        let graph = &model.graph;
         let forward = match self {
             Self::Cpu(backend) => cpu_forward(*backend, graph, weights)?,
             Self::Gpu(kernels) => kernels.inference(graph, weights)?,
         };
-        Ok(Model::new(forward, graph, weights))
+        Ok(Model::new(forward, model, weights))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::device::Request;
 use crate::error::{Error, Result};
 use crate::geometry::{self, NmsSettings, Original, Size};
 use crate::metrics::Rules;
-use crate::{checkpoint, families, model};
+use crate::{checkpoint, families};
 
 const MAX_IMAGE_SIZE: usize = 8192;
 
@@ -106,10 +106,11 @@ impl Detector {
     pub fn load(weights: impl AsRef<Path>, options: &DetectorOptions) -> Result<Self> {
         let path = weights.as_ref();
         let checkpoint = checkpoint::load(path)?;
-        let graph = model::graph(&checkpoint.spec, path.display())?;
-        model::check_weights(&graph, &checkpoint.weights, path.display())?;
+        let whole = checkpoint.architecture(path.display())?;
+        let architecture = whole.for_inference(false).unwrap_or(whole);
         let request = Request { device: options.device.clone(), ..Request::default() };
-        let model = Backend::open(&request, &checkpoint.spec, options.half, true)?.load(&graph, &checkpoint.weights)?;
+        let model =
+            Backend::open(&request, &checkpoint.spec, options.half, true)?.load(&architecture, &checkpoint.weights)?;
         Self::new(
             model,
             checkpoint.names,

@@ -2,16 +2,15 @@
 
 use crate::data::resize_bilinear;
 use crate::error::Result;
+use crate::families::{Architecture, Decoder};
 use crate::geometry::{Kept, NmsSettings, Size, nms};
-use crate::model::Decoder;
 use crate::net::batch::{Images, Logits};
 use crate::net::engine::Forward;
-use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 
 /// A network on some device, with what it takes to read its output. An ensemble has several.
 pub struct Model {
-    members: Vec<(Box<dyn Forward>, Decoder)>,
+    members: Vec<(Box<dyn Forward>, Box<dyn Decoder>)>,
     size_multiple: usize,
     classes: usize,
 }
@@ -29,23 +28,23 @@ const PADDING: u8 = 114;
 
 /// The head's output for one image.
 pub struct Output {
-    /// `[member][view][level]`.
+    /// `[member][view][output]`.
     passes: Vec<Vec<Vec<Logits>>>,
     width: usize,
 }
 
 impl Output {
-    /// The first member's logits on each level, for the image as it was given.
+    /// The first member's logits, for the image as it was given.
     pub fn logits(&self) -> &[Logits] {
         &self.passes[0][0]
     }
 }
 
 impl Model {
-    /// `forward` runs `graph` with `weights`.
-    pub fn new(forward: Box<dyn Forward>, graph: &Graph, weights: &Weights) -> Self {
-        let members = vec![(forward, Decoder::new(graph, weights))];
-        Self { members, size_multiple: graph.size_multiple(), classes: graph.classes }
+    /// `forward` runs `model` with `weights`.
+    pub fn new(forward: Box<dyn Forward>, model: &Architecture, weights: &Weights) -> Self {
+        let members = vec![(forward, model.head.decoder(weights))];
+        Self { members, size_multiple: model.graph.size_multiple(), classes: model.classes() }
     }
 
     /// An ensemble, whose members' boxes go through NMS together. They must have the same number of classes.
@@ -91,7 +90,7 @@ impl Model {
         let mut rows = Vec::new();
         for ((_, decoder), passes) in self.members.iter().zip(&output.passes) {
             for (pass, (logits, view)) in passes.iter().zip(AUGMENTED).enumerate() {
-                let levels = logits.len();
+                let levels = decoder.levels();
                 // The largest view leaves large objects to the others, and the smallest leaves them the small ones.
                 let left_out = match (passes.len(), pass) {
                     (3, 0) => Some(levels - 1),
@@ -100,14 +99,21 @@ impl Model {
                 };
                 let start = rows.len();
                 for level in (0..levels).filter(|&level| Some(level) != left_out) {
-                    rows.extend(decoder.decode(level, &logits[level], settings.conf));
+                    rows.extend(decoder.decode(level, logits, settings.conf));
                 }
                 for row in rows[start..].chunks_exact_mut(5 + self.classes) {
                     view.restore(&mut row[..4], output.width);
                 }
             }
         }
-        nms(&rows, self.classes, settings)
+        // Such a model may also give one box several classes.
+        match self.members[..] {
+            [(_, ref decoder)] if !decoder.needs_nms() && output.passes[0].len() == 1 => {
+                let ranked = NmsSettings { iou: f32::INFINITY, multi_label: !settings.agnostic, ..settings.clone() };
+                nms(&rows, self.classes, &ranked)
+            }
+            _ => nms(&rows, self.classes, settings),
+        }
     }
 }
 

@@ -5,19 +5,18 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use super::cpu;
 use super::settings::{Settings, ValDevice};
 use crate::compute::{self, Card, Chosen, Compute, Job, Wish};
 use crate::error::Result;
-use crate::families::Spec;
+use crate::families::{self, Architecture, LossOptions, Spec};
 use crate::files::atomic;
 use crate::geometry::Size;
 use crate::gpu::Kernels;
-use crate::model::CpuBackend;
-use crate::net::engine::{Engine, EngineSettings, State};
+use crate::net::engine::{Engine, State};
 use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 use crate::predict::{self, Model};
+use crate::tensor::CpuBackend;
 
 /// The share of the memory budget that training may fill. The driver and validation on the GPU need the rest.
 const USABLE_MEMORY: f64 = 0.85;
@@ -52,7 +51,7 @@ pub trait Backend: Sync {
     fn drop_to_f32(&self) -> Result<()>;
 
     /// How many of so many images are predicted to fit in memory at once. At least one.
-    fn room_for(&self, graph: &Graph, images: usize, size: Size) -> usize;
+    fn room_for(&self, model: &Architecture, images: usize, size: Size) -> usize;
 
     /// The most images that an automatic batch takes.
     fn largest_useful_batch(&self) -> usize;
@@ -65,29 +64,33 @@ pub trait Backend: Sync {
     /// Makes later runs on this device more careful.
     fn note_lost_device(&self) {}
 
-    fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>>;
+    fn engine(&self, graph: &Graph, state: &State, settings: &families::Settings) -> Result<Box<dyn Engine>>;
 
     /// A copy of `weights` to validate.
-    fn model(&self, graph: &Graph, weights: &Weights) -> Result<Model>;
+    fn model(&self, model: &Architecture, weights: &Weights) -> Result<Model>;
 
     /// Makes later models run on the CPU, and returns whether they did not before.
     fn move_validation_to_cpu(&self) -> bool;
 }
 
+/// Where a run validates that has no GPU kernels of ours.
+pub fn cpu_validator(settings: &Settings) -> CpuBackend {
+    match settings.val_device {
+        ValDevice::Ndarray => CpuBackend::NdArray,
+        ValDevice::Flex => CpuBackend::Flex,
+        ValDevice::Gpu => {
+            tracing::warn!("--val-device gpu is ignored, because the run is not on a GPU with our own kernels");
+            CpuBackend::NdArray
+        }
+    }
+}
+
 /// A backend on `compute`. On a GPU it takes the fastest path whose kernels agree with the CPU for this model.
 pub fn open(compute: &Compute, settings: &Settings, model: &Spec, kept: Option<Kept>) -> Result<Box<dyn Backend>> {
-    let validator = match settings.val_device {
-        ValDevice::Ndarray => Some(CpuBackend::NdArray),
-        ValDevice::Flex => Some(CpuBackend::Flex),
-        ValDevice::Gpu => None,
-    };
-    match (compute, validator) {
-        (Compute::Cpu, Some(validator)) => Ok(Box::new(OnCpu { validator })),
-        (Compute::Cpu, None) => {
-            tracing::warn!("--val-device gpu is ignored, because the run is not on a GPU");
-            Ok(Box::new(OnCpu { validator: CpuBackend::NdArray }))
-        }
-        (Compute::Gpu(card), _) => {
+    let validator = (settings.val_device != ValDevice::Gpu).then(|| cpu_validator(settings));
+    match compute {
+        Compute::Cpu => Ok(Box::new(OnCpu { validator: cpu_validator(settings) })),
+        Compute::Gpu(card) => {
             let job = Job::Training(settings.optimizer);
             let wish = Wish { model: model.clone(), job, mixed: !settings.no_amp, matrix: !settings.no_matrix };
             let (kernels, chosen) = card.kernels(&wish, kept.as_ref().map(|kept| &kept.chosen))?;
@@ -124,7 +127,7 @@ impl Backend for OnCpu {
         Ok(())
     }
 
-    fn room_for(&self, _: &Graph, images: usize, _: Size) -> usize {
+    fn room_for(&self, _: &Architecture, images: usize, _: Size) -> usize {
         images
     }
 
@@ -133,12 +136,12 @@ impl Backend for OnCpu {
         Settings::default().batch()
     }
 
-    fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {
-        cpu::engine(graph, state, settings)
+    fn engine(&self, graph: &Graph, state: &State, settings: &families::Settings) -> Result<Box<dyn Engine>> {
+        crate::tensor::cpu_engine(graph, state, settings)
     }
 
-    fn model(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
-        predict::Backend::Cpu(self.validator).load(graph, weights)
+    fn model(&self, model: &Architecture, weights: &Weights) -> Result<Model> {
+        predict::Backend::Cpu(self.validator).load(model, weights)
     }
 
     fn move_validation_to_cpu(&self) -> bool {
@@ -188,10 +191,15 @@ impl Backend for OnGpu {
         Ok(())
     }
 
-    fn room_for(&self, graph: &Graph, images: usize, size: Size) -> usize {
+    fn room_for(&self, model: &Architecture, images: usize, size: Size) -> usize {
         let (kernels, usable) = (self.kernels(), USABLE_MEMORY * self.budget as f64);
+        // Any weights will do for the sizes, so only those that the loss reads are made.
+        let settings =
+            families::Settings::new(model.loss(&LossOptions::default(), &crate::net::params::buffers(&model.graph)));
         let fits = |&count: &usize| {
-            kernels.training_bytes(graph, count, size.height, size.width).is_some_and(|needed| needed as f64 <= usable)
+            kernels
+                .training_bytes(&model.graph, &settings, [count, size.height, size.width])
+                .is_some_and(|needed| needed as f64 <= usable)
         };
         Vec::from_iter(1..=images.min(self.limit.unwrap_or(usize::MAX))).partition_point(fits).max(1)
     }
@@ -213,14 +221,14 @@ impl Backend for OnGpu {
         );
     }
 
-    fn engine(&self, graph: &Graph, state: &State, settings: &EngineSettings) -> Result<Box<dyn Engine>> {
+    fn engine(&self, graph: &Graph, state: &State, settings: &families::Settings) -> Result<Box<dyn Engine>> {
         self.kernels().trainer(graph, state, settings)
     }
 
-    fn model(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
+    fn model(&self, model: &Architecture, weights: &Weights) -> Result<Model> {
         match self.validator.get() {
-            Some(&validator) => predict::Backend::Cpu(validator).load(graph, weights),
-            None => predict::Backend::Gpu(self.kernels().into()).load(graph, weights),
+            Some(&validator) => predict::Backend::Cpu(validator).load(model, weights),
+            None => predict::Backend::Gpu(self.kernels().into()).load(model, weights),
         }
     }
 

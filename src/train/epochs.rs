@@ -82,9 +82,9 @@ pub fn train(run: &Run, reporter: &Reporter, start: Snapshot, record: Record) ->
 /// slower than pieces of a batch that fit.
 fn first_limit(run: &Run) -> Result<usize> {
     let (share, graph) = (run.settings.batch().div_ceil(run.context.ranks.count), &run.network.graph);
-    let own = run.backend.room_for(graph, share, run.settings.largest_size(graph));
+    let own = run.backend.room_for(&run.network, share, run.settings.largest_size(graph));
     // Ranks that share their statistics would have to cut their batches alike.
-    let limit = if run.engine_settings().sync_bn {
+    let limit = if run.settings.sync_bn && run.context.ranks.count > 1 {
         share
     } else {
         run.context.ranks.gather(own)?.into_iter().fold(own, usize::min)
@@ -226,6 +226,7 @@ impl<'a> Loop<'a> {
 
     fn epoch(&mut self) -> Result<(), Halt> {
         let schedule = self.run.schedule(&self.cursor);
+        self.stepper.engine.set_progress(schedule.progress(self.cursor.epoch))?;
         while self.cursor.batch < self.cursor.batches {
             let batch = self.loader.next_batch()?;
             self.stepper.accumulate(&batch)?;

@@ -8,7 +8,6 @@ use super::ranks::Ranks;
 use super::settings::{Settings, ValDevice};
 use crate::data::{self, Augment, Cache, Claims, Dataset, ImageSource, Loader, LoaderSettings, Pipeline, Task, ValSet};
 use crate::net::graph::Graph;
-use crate::net::weights::Weights;
 use crate::report::Bar;
 
 pub struct Feed {
@@ -69,20 +68,19 @@ impl Feed {
         labels.map(|label| (label.class, label.rect.xywh())).collect()
     }
 
-    /// Replaces the anchors in `weights` if they fit the labels badly.
-    pub fn fit_anchors(&self, settings: &Settings, graph: &Graph, weights: &mut Weights) {
-        let Some(cells) = weights.get_mut(&graph.anchors_name) else { return };
-        let (cells, strides) = (cells.values.as_chunks_mut::<2>().0, graph.strides());
-        let stride = |anchor: usize| strides[anchor / graph.anchors] as f32;
-        let pixels: Vec<_> = (0..cells.len()).map(|anchor| cells[anchor].map(|side| side * stride(anchor))).collect();
-        let limit = settings.hyp["anchor_t"] as f32;
-        let fitted = data::autoanchor(&self.training.split, &pixels, settings.imgsz, limit, settings.seed);
-        // The smallest go to the finest level, wherever the head lists it.
-        let mut places: Vec<_> = (0..cells.len()).collect();
-        places.sort_by_key(|&anchor| strides[anchor / graph.anchors]);
-        for (anchor, sides) in places.into_iter().zip(fitted.unwrap_or_default()) {
-            cells[anchor] = sides.map(|side| side / stride(anchor));
-        }
+    pub fn split(&self) -> &data::Split {
+        &self.training.split
+    }
+
+    /// The training labels of each class.
+    pub fn class_counts(&self, classes: usize) -> Vec<usize> {
+        let mut counts = vec![0; classes];
+        self.split()
+            .samples
+            .iter()
+            .flat_map(|sample| &sample.labels)
+            .for_each(|label| counts[label.class as usize] += 1);
+        counts
     }
 
     /// The batches from `cursor` on. Each number of `redraws` gives other ones.

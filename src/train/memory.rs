@@ -54,20 +54,16 @@ pub struct Need {
 
 impl Need {
     pub fn of(graph: &Graph, settings: &Settings, split: &Split) -> Self {
-        // The tape keeps every node's output, and a convolution's from before its BatchNorm too.
-        let per_pixel = graph.nodes.iter().map(|node| {
-            let copies = match node.op {
-                Op::Conv { .. } => 2.0,
-                Op::Head { .. } => 4.0,
-                Op::Input | Op::Add | Op::Concat | Op::Upsample | Op::MaxPool { .. } => 1.0,
-            };
+        // The tape keeps the value of every node but BatchNorm, and the loss makes more of the outputs.
+        let per_pixel = graph.nodes.iter().enumerate().map(|(id, node)| {
+            let copies = if graph.outputs.contains(&id) { 3.0 } else { f64::from(!matches!(node.op, Op::Norm(_))) };
             copies * (size_of::<f32>() * node.channels) as f64 / (node.stride * node.stride) as f64
         });
         let side = settings.imgsz as f64 * (1.0 + settings.multi_scale.0);
         let sides = split.samples.iter().map(|sample| (sample.size.width as f64, sample.size.height as f64));
         let squarest = sides.map(|(width, height)| width.min(height) / width.max(height)).fold(0.0, f64::max);
         let pixels = side * side * if settings.rect && !settings.image_weights { squarest } else { 1.0 };
-        let fixed = 8 * size_of::<f32>() as u64 * crate::model::Summary::of(graph).parameters;
+        let fixed = 8 * size_of::<f32>() as u64 * crate::net::summary::Summary::of(graph).parameters;
         Self { per_image: (per_pixel.sum::<f64>() * pixels) as u64, fixed }
     }
 

@@ -10,7 +10,6 @@ mod backend;
 mod binding;
 mod changes;
 mod context;
-pub mod cpu;
 mod digests;
 mod epochs;
 mod evolve;
@@ -21,6 +20,7 @@ mod launcher;
 mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod on_burn;
 mod phases;
 mod progress;
 mod provenance;

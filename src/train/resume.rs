@@ -13,11 +13,12 @@ use super::setup::Inputs;
 use super::{evolve, phases, provenance};
 use crate::checkpoint::{self, Checkpoint};
 use crate::error::{Error, Result};
+use crate::families::Architecture;
 use crate::families::{self, Recipe};
 use crate::files::run_folder::RunFolder;
 use crate::files::text::{YAML_LIMIT, read_text};
-use crate::model;
 use crate::net::engine::State;
+use crate::net::params::check_weights;
 
 const LAST: &str = "last.mpk";
 /// How many folders deep `--resume` looks for runs.
@@ -221,12 +222,12 @@ fn read(file: &Path) -> Result<(Network, Recipe, State, Progress)> {
     }
     let recipe = families::recipe(&spec);
     progress.settings.hyp = progress.settings.hyp.checked(&recipe).map_err(|what| fault(&what))?;
-    let graph = model::graph(&spec, file.display())?;
+    let model = Architecture::build(&spec, file.display())?;
     for weights in [&training.state.model, &training.state.ema] {
-        model::check_weights(&graph, weights, file.display())?;
+        check_weights(&model.graph, weights, file.display())?;
     }
     let origin = progress.settings.model_origin().to_owned();
-    Ok((Network { spec, graph, names, origin }, recipe, training.state, progress))
+    Ok((Network { model, names, origin }, recipe, training.state, progress))
 }
 
 fn folder_of(file: &Path) -> &Path {

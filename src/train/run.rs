@@ -11,15 +11,14 @@ use super::feed::Feed;
 use super::progress::{Cursor, Progress, Record, Snapshot};
 use super::schedule::Schedule;
 use super::settings::Settings;
+use crate::checkpoint;
 use crate::error::{Error, Result};
-use crate::families::{Recipe, Spec};
+use crate::families::{self, Architecture, LossOptions, Recipe};
 use crate::files::run_folder::RunFolder;
-use crate::model::Summary;
-use crate::net::engine::{EngineSettings, LossSettings, Optimizer};
-use crate::net::graph::Graph;
+use crate::net::engine::Optimizer;
+use crate::net::summary::Summary;
 use crate::net::weights::Weights;
 use crate::report::{self, About, Columns};
-use crate::{checkpoint, loss};
 
 /// What a run that takes over a folder replaces of the run that was there.
 const REPLACED: [&str; 6] =
@@ -27,17 +26,26 @@ const REPLACED: [&str; 6] =
 
 /// A model without its weights.
 pub struct Network {
-    pub spec: Spec,
-    pub graph: Graph,
+    pub model: Architecture,
     pub names: Vec<String>,
     /// The file that the description came from.
     pub origin: PathBuf,
 }
 
+impl std::ops::Deref for Network {
+    type Target = Architecture;
+
+    fn deref(&self) -> &Architecture {
+        &self.model
+    }
+}
+
 impl Network {
     pub fn columns(&self, settings: &Settings, recipe: &Recipe) -> Columns {
-        let tower_factor = (settings.optimizer == Optimizer::MuSgd).then_some(3.0);
-        Columns { rules: recipe.rules, tower_factor, ..Columns::default() }
+        let tower_factor = (settings.optimizer == Optimizer::MuSgd)
+            .then(|| self.graph.params.iter().map(|it| f64::from(it.boost)).fold(1.0, f64::max))
+            .filter(|&factor| factor > 1.0);
+        Columns { rules: recipe.rules, tower_factor, losses: self.head.loss_names() }
     }
 }
 
@@ -125,7 +133,7 @@ impl Run<'_> {
         let mut devices = self.context.ranks.gather(self.backend.describe())?;
         let ranks = if devices.len() > 1 { format!("{} ranks on ", devices.len()) } else { String::new() };
         devices.dedup();
-        let Network { graph, names, origin, .. } = &self.network;
+        let Network { model: Architecture { graph, .. }, names, origin } = &self.network;
         Ok(About {
             device: ranks + &devices.join("; "),
             dataset: self.feed.describe(&self.settings.data, names.len()),
@@ -160,13 +168,13 @@ impl Run<'_> {
         Progress::deserialize(&progress).map_err(|cause| {
             Error::failed(format!("{}: not saved, because it would not resume: {cause}", path.display()))
         })?;
-        let Network { spec, names, .. } = &self.network;
+        let Network { model: Architecture { spec, .. }, names, .. } = &self.network;
         folder.replace(&file, checkpoint::writer(&path, spec, names, &state.ema, Some((state, &progress)))?)
     }
 
     /// Writes `weights/best.mpk` without a training state.
     pub fn save_stripped(&self, folder: &RunFolder, weights: &Weights) -> Result<()> {
-        let (file, Network { spec, names, .. }) = (checkpoint_file("best"), &self.network);
+        let (file, Network { model: Architecture { spec, .. }, names, .. }) = (checkpoint_file("best"), &self.network);
         folder.replace(&file, checkpoint::writer(&folder.path().join(&file), spec, names, weights, None)?)
     }
 
@@ -179,19 +187,11 @@ impl Run<'_> {
         }
     }
 
-    pub fn loss(&self) -> LossSettings {
-        let hyp = &self.settings.hyp;
-        let gains = loss::Gains {
-            box_gain: hyp["box"] as f32,
-            obj_gain: hyp["obj"] as f32,
-            cls_gain: hyp["cls"] as f32,
-            obj_pw: hyp["obj_pw"] as f32,
-            cls_pw: hyp["cls_pw"] as f32,
-            anchor_t: hyp["anchor_t"] as f32,
-            fl_gamma: hyp["fl_gamma"] as f32,
-            label_smoothing: self.settings.label_smoothing as f32,
-        };
-        loss::settings(&gains, &self.network.graph, self.settings.imgsz)
+    pub fn loss_options(&self) -> LossOptions {
+        let (hyp, image_size) = (self.settings.hyp.by_name(), self.settings.imgsz);
+        let class_counts = self.feed.class_counts(self.network.classes());
+        let options = LossOptions { hyp, image_size, class_counts, ..LossOptions::default() };
+        options.with(&[("label_smoothing", self.settings.label_smoothing)])
     }
 
     /// `--quad` leaves a quarter as many images in a batch, so each weighs four times as much.
@@ -199,16 +199,15 @@ impl Run<'_> {
         if self.settings.quad { 4.0 } else { 1.0 }
     }
 
-    pub fn engine_settings(&self) -> EngineSettings {
-        let mut loss = self.loss();
-        for gain in [&mut loss.box_gain, &mut loss.obj_gain, &mut loss.cls_gain] {
-            *gain *= self.quad_gain();
-        }
+    /// For a model with these weights, which hold its anchors.
+    pub fn engine_settings(&self, weights: &Weights) -> families::Settings {
+        let options = LossOptions { factors: [self.quad_gain(); 3], ..self.loss_options() };
         let ranks = self.context.ranks.collective();
-        EngineSettings {
-            loss,
+        families::Settings {
+            loss: self.network.loss(&options, weights),
             optimizer: self.settings.optimizer,
-            frozen: self.settings.frozen_layers(Summary::of(&self.network.graph).layers),
+            frozen: self.settings.frozen_layers(self.network.graph.layers()),
+            frozen_statistics: self.recipe.frozen_statistics,
             sync_bn: self.settings.sync_bn && ranks.is_some(),
             ranks,
         }

@@ -95,6 +95,8 @@ pub struct Settings {
     pub api: Option<Api>,
     pub no_amp: bool,
     pub no_matrix: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<crate::compute::EngineKind>,
     pub sync_bn: bool,
     pub val_device: ValDevice,
     pub val_period: usize,
@@ -155,6 +157,7 @@ impl Settings {
             api: None,
             no_amp: false,
             no_matrix: false,
+            engine: None,
             sync_bn: false,
             val_device: ValDevice::Ndarray,
             val_period: 1,

@@ -10,20 +10,21 @@ use super::context::Context;
 use super::digests::Digests;
 use super::feed::Feed;
 use super::memory::{Need, Room, address_space};
+use super::on_burn::OnBurn;
 use super::progress::{Cursor, Record, Snapshot};
 use super::run::{Folder, Network, Ready, Run};
 use super::schedule::choose_optimizer;
 use super::settings::{DEFAULT_GRAPH, Settings, optimizer_name};
 use crate::checkpoint::{self, Checkpoint};
-use crate::compute::Compute;
+use crate::compute::{Compute, EngineKind};
 use crate::data::{Claims, DataConfig, Dataset, Division, ScanOptions, Task};
 use crate::device::Request;
 use crate::error::{Error, Result};
-use crate::families::{self, Anchors, Recipe, Spec};
+use crate::families::{self, Anchors, Architecture, Recipe, Spec};
 use crate::files::run_folder::RunFolder;
-use crate::model::{self, Summary};
 use crate::net::engine::State;
 use crate::net::graph::Graph;
+use crate::net::params::fresh_weights;
 use crate::net::weights::Weights;
 use crate::report::{self, Bar};
 
@@ -60,7 +61,7 @@ impl Origin {
         let (spec, spec_file) = match (described, &pretrained) {
             (Some(spec), _) => (spec, cfg),
             (None, Some((checkpoint, file))) => (checkpoint.spec.clone(), file.clone()),
-            (None, None) => (model::load_spec(Path::new(DEFAULT_GRAPH))?, DEFAULT_GRAPH.into()),
+            (None, None) => (families::load_spec(Path::new(DEFAULT_GRAPH))?, DEFAULT_GRAPH.into()),
         };
         let recipe = families::recipe(&spec);
         let settings = changes.lay_over(&Settings::of(&recipe), &recipe)?;
@@ -83,10 +84,15 @@ impl Origin {
     pub fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
         let mut spec = Spec { nc: names.len(), ..self.spec.clone() };
         if let Some(count) = settings.hyp.anchors_per_level() {
-            spec.anchors = Anchors::Count(count);
+            spec.anchors = Some(Anchors::Count(count));
         }
-        let graph = model::graph(&spec, self.spec_file.display())?;
-        Ok(Network { spec, graph, names: names.to_vec(), origin: self.spec_file.clone() })
+        if let (Some((pretrained, _)), Ok(family)) = (&self.pretrained, spec.family())
+            && settings.cfg.as_os_str().is_empty()
+        {
+            family.keep_shapes(&mut spec, &pretrained.weights);
+        }
+        let model = Architecture::build(&spec, self.spec_file.display())?;
+        Ok(Network { model, names: names.to_vec(), origin: self.spec_file.clone() })
     }
 
     /// Whether the anchors come from the pretrained weights. Fails if they would come from nowhere.
@@ -94,7 +100,7 @@ impl Origin {
         let with_anchors = self.pretrained.is_some()
             && settings.cfg.as_os_str().is_empty()
             && settings.hyp.anchors_per_level().is_none();
-        if settings.noautoanchor && !with_anchors && matches!(network.spec.anchors, Anchors::Count(_)) {
+        if settings.noautoanchor && !with_anchors && matches!(network.spec.anchors, Some(Anchors::Count(_))) {
             return Err(Error::input(
                 "`anchors` is only a count, which leaves the sizes to autoanchor; list them, or drop --noautoanchor",
             ));
@@ -103,10 +109,10 @@ impl Origin {
     }
 
     fn weights(&self, settings: &Settings, network: &Network) -> Result<Weights> {
-        let mut weights = model::fresh_weights(&network.spec, &network.graph, settings.seed);
+        let mut weights = fresh_weights(&network.graph, settings.seed);
         let with_anchors = self.gives_anchors(settings, network)?;
         if let Some((pretrained, file)) = &self.pretrained {
-            let copied = model::transfer(&pretrained.weights, &mut weights, &network.graph, with_anchors);
+            let copied = network.transfer(&pretrained.weights, &mut weights, with_anchors);
             tracing::info!("Transferred {copied}/{} items from {}", weights.len(), file.display());
             if copied < weights.len() / 2 {
                 tracing::warn!("most of the model starts from scratch, because --cfg describes another than --weights");
@@ -120,7 +126,7 @@ impl Origin {
 fn describe(context: Context, cfg: &Path) -> Result<Spec> {
     match cfg.extension().is_some_and(|ending| ending == "pt" || ending == "mpk") {
         true => Ok(checkpoint::load_for_transfer(&context.host.weights_file(cfg)?)?.spec),
-        false => model::load_spec(cfg),
+        false => families::load_spec(cfg),
     }
 }
 
@@ -217,7 +223,7 @@ impl Inputs {
         let run = self.assemble(context, settings, origin.recipe, network, feed, None)?;
         let mut weights = origin.weights(&run.settings, &run.network)?;
         if !run.settings.noautoanchor {
-            run.feed.fit_anchors(&run.settings, &run.network.graph, &mut weights);
+            run.network.head.fit(run.feed.split(), &run.loss_options(), run.settings.seed, &mut weights);
         }
         let cursor = Cursor { epochs: run.settings.epochs, batches: run.feed.batches(), ..Cursor::default() };
         Ok(Ready { run, start: Snapshot { state: State::fresh(weights).into(), cursor }, record: Record::default() })
@@ -235,7 +241,10 @@ impl Inputs {
     ) -> Result<Run<'a>> {
         fit_to_graph(&mut settings, &network.graph)?;
         check_share(context, &settings)?;
-        let backend = backend::open(&self.compute, &settings, &network.spec, kept)?;
+        let backend = match settings.engine.unwrap_or_default() {
+            EngineKind::Own => backend::open(&self.compute, &settings, &network.spec, kept)?,
+            EngineKind::Burn => Box::new(OnBurn::open(&self.compute, backend::cpu_validator(&settings))?),
+        };
         let (ranks, images) = (context.ranks, self.dataset.split(Task::Train).samples.len());
         let on_cpu = (!backend.is_gpu()).then(|| {
             (
@@ -245,7 +254,7 @@ impl Inputs {
         });
         if settings.batch_size == -1 {
             let room_for = on_cpu.as_ref().map_or(usize::MAX, |(need, room)| need.largest_batch(*room));
-            let own = largest_batch(&*backend, &network.graph, &settings, images.div_ceil(ranks.count)).min(room_for);
+            let own = largest_batch(&*backend, &network, &settings, images.div_ceil(ranks.count)).min(room_for);
             let total = ranks.gather(own)?.into_iter().min().unwrap_or(own) * ranks.count;
             tracing::info!("Batch size {total} is the largest that suits this device and dataset");
             settings.batch_size = total as i64;
@@ -307,7 +316,7 @@ fn fit_to_graph(settings: &mut Settings, graph: &Graph) -> Result<()> {
         let given = std::mem::replace(&mut settings.imgsz, imgsz);
         tracing::warn!("--imgsz {given} becomes {imgsz}: this model takes multiples of {multiple}, from two up");
     }
-    let layers = Summary::of(graph).layers;
+    let layers = graph.layers();
     let frozen = settings.frozen_layers(layers);
     if frozen.iter().any(|&layer| layer >= layers) || (0..layers).all(|layer| frozen.contains(&layer)) {
         let last = layers - 1;
@@ -319,6 +328,6 @@ fn fit_to_graph(settings: &mut Settings, graph: &Graph) -> Result<()> {
 }
 
 /// The automatic batch of one device: the most images, up to `images`, that it is predicted to hold and gain from.
-pub fn largest_batch(backend: &dyn Backend, graph: &Graph, settings: &Settings, images: usize) -> usize {
-    backend.room_for(graph, images.min(backend.largest_useful_batch()), settings.largest_size(graph))
+pub fn largest_batch(backend: &dyn Backend, model: &Architecture, settings: &Settings, images: usize) -> usize {
+    backend.room_for(model, images.min(backend.largest_useful_batch()), settings.largest_size(&model.graph))
 }

@@ -8,6 +8,7 @@ use super::run::Run;
 use crate::error::Result;
 use crate::net::batch::{Batch, Images, Target};
 use crate::net::engine::{Engine, State, Update};
+use crate::net::params::Role;
 use crate::net::weights::{Weights, first_non_finite};
 
 pub struct Stepper {
@@ -22,7 +23,7 @@ pub struct Stepper {
 
 impl Stepper {
     pub fn new(run: &Run, snapshot: &Snapshot, limit: usize) -> Result<Self> {
-        let settings = run.engine_settings();
+        let settings = run.engine_settings(&snapshot.state.model);
         // A snapshot holds the gradients of all ranks together, so only one of them may take those back.
         let engine = if run.context.ranks.leads() {
             run.backend.engine(&run.network.graph, &snapshot.state, &settings)?
@@ -100,8 +101,10 @@ fn join_ranks(run: &Run, state: &mut State, cursor: &mut Cursor) -> Result<()> {
     for gradient in state.gradients.values_mut() {
         run.context.ranks.sum(&mut gradient.values)?;
     }
-    for (_, statistic) in state.model.iter_mut().chain(&mut state.ema).filter(|(name, _)| name.contains(".running_")) {
-        run.context.ranks.follow(&mut statistic.values)?;
+    for statistic in run.network.graph.params.iter().filter(|param| param.role == Role::Statistic) {
+        for tensor in [&mut state.model, &mut state.ema].into_iter().filter_map(|it| it.get_mut(&statistic.name)) {
+            run.context.ranks.follow(&mut tensor.values)?;
+        }
     }
     let all = run.context.ranks.gather(*cursor)?;
     let mean = |term: usize| all.iter().map(|cursor| cursor.loss_sum[term]).sum::<f64>() / all.len() as f64;

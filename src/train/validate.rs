@@ -10,7 +10,7 @@ use super::{advice, stop};
 use crate::checkpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::eval::{self, Findings, Job, Outputs, Shard};
-use crate::loss::Criterion;
+use crate::families::LossOptions;
 use crate::metrics::results::Validation;
 use crate::net::weights::Weights;
 use crate::predict;
@@ -18,7 +18,7 @@ use crate::report::{self, About, Bar, Event, Reporter, Training, Validating};
 
 /// The figures and losses of an epoch's EMA.
 pub fn epoch(run: &Run, reporter: &Reporter, ranks: &Ranks, ema: &Weights) -> Result<Validation> {
-    let loss = Some(Criterion::new(&run.loss(), &run.network.graph, ema));
+    let loss = Some(run.network.loss(&LossOptions { validating: true, ..run.loss_options() }, ema));
     let settings = eval::Settings { loss, beside_training: true, ..settings(run) };
     let (began, period, overlaps) = (Instant::now(), run.settings.val_period, !run.settings.image_weights);
     let forecast = |share: f64| {
@@ -54,7 +54,7 @@ pub fn final_report(
         }
         run.save_stripped(folder, &weights)?;
         weights = checkpoint::load(&best)?.weights;
-        crate::model::check_weights(&run.network.graph, &weights, best.display())?;
+        crate::net::params::check_weights(&run.network.graph, &weights, best.display())?;
     }
     weights.values_mut().try_for_each(|tensor| ranks.follow(&mut tensor.values))?;
 
@@ -102,7 +102,7 @@ fn with_findings<T>(
 ) -> Result<T> {
     let (set, names) = (&run.feed.validation, &run.network.names[..]);
     let attempt = || {
-        let (model, bar) = (run.backend.model(&run.network.graph, weights)?, Bar::new("validating"));
+        let (model, bar) = (run.backend.model(&run.network, weights)?, Bar::new("validating"));
         let shard = Shard { rank: ranks.rank, ranks: ranks.count };
         let job = Job { model: &model, set, names, settings };
         let findings = job.run(shard, run.context.stop.flag(), &|done, total| {

@@ -1,22 +1,20 @@
 //! The GPU engine against the CPU engine, in what the reference values do not cover.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::{Arc, Barrier, Mutex};
 
 use super::reference::largest_error;
 use crate::compute::{Trial, synthetic_batch};
 use crate::error::{ErrorKind, Result};
-use crate::families::Spec;
+use crate::families::{Architecture, LossOptions, Settings};
+use crate::gpu;
 use crate::gpu::{Gpu, Kernels, test_gpu};
 use crate::net::batch::{Batch, Images, Target};
-use crate::net::engine::{Collective, Engine, EngineSettings, Optimizer, State, Update};
-use crate::net::graph::Graph;
+use crate::net::engine::{Collective, Engine, Optimizer, State, Update};
 use crate::net::weights::Weights;
-use crate::{gpu, model};
 
-const SINGLE: gpu::Path = gpu::Path { mixed: false, matrix: false };
-const UPDATE: Update =
+pub const SINGLE: gpu::Path = gpu::Path { mixed: false, matrix: false };
+pub const UPDATE: Update =
     Update { lr: [0.02, 0.01, 0.03], momentum: 0.9, weight_decay: 0.05, clip_norm: 1.0, ema_decay: 0.5 };
 
 /// Channel counts that fill no vector, a 3x3 stem, a shortcut around a concat, and a layer that two concats read.
@@ -43,14 +41,11 @@ head:
   - [[11, 7], 1, Detect, [nc, anchors]]
 ";
 
-fn odd_graph(classes: usize) -> Graph {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("odd.yaml"), ODD_MODEL).unwrap();
-    let spec = Spec { nc: classes, ..model::load_spec(&folder.path().join("odd.yaml")).unwrap() };
-    model::graph(&spec, "odd.yaml").unwrap()
+fn odd_model(classes: usize) -> Architecture {
+    Architecture::from_text(&ODD_MODEL.replace("nc: 3", &format!("nc: {classes}"))).unwrap()
 }
 
-fn trainer(gpu: &Gpu, path: gpu::Path, trial: &Trial) -> Box<dyn Engine> {
+pub fn trainer(gpu: &Gpu, path: gpu::Path, trial: &Trial) -> Box<dyn Engine> {
     Kernels::by_rule(gpu, path).unwrap().trainer(trial.graph, &trial.state, &trial.settings).unwrap()
 }
 
@@ -66,7 +61,7 @@ fn assert_close(found: &Weights, expected: &Weights, tolerance: f64, what: &str)
 }
 
 #[track_caller]
-fn assert_same_course(found: &mut dyn Engine, expected: &mut dyn Engine, tolerance: f64) {
+pub fn assert_same_course(found: &mut dyn Engine, expected: &mut dyn Engine, tolerance: f64) {
     let [found_losses, expected_losses] = [found.take_losses(true), expected.take_losses(true)].map(Result::unwrap);
     assert!(largest_error(found_losses.as_flattened(), expected_losses.as_flattened()) < 1e-5, "{found_losses:?}");
     let (found, expected) = (found.state().unwrap(), expected.state().unwrap());
@@ -82,9 +77,8 @@ fn assert_same_course(found: &mut dyn Engine, expected: &mut dyn Engine, toleran
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
     let gpu = test_gpu();
-    let p6 = Spec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n6")).unwrap() };
-    for graph in [odd_graph(3), model::graph(&p6, "yolov5n6").unwrap()] {
-        let trial = Trial::new(&graph);
+    for model in [odd_model(3), Architecture::named("yolov5n6", |spec| spec.width_multiple = 0.0625)] {
+        let trial = Trial::new(&model);
         let expected = trial.run(&mut *trial.cpu_engine().unwrap()).unwrap();
         for path in gpu::paths(&gpu.profile, true, true) {
             let verdict = trial.compare(&expected, &trial.run(&mut *trainer(&gpu, path, &trial)).unwrap(), path.mixed);
@@ -97,13 +91,13 @@ fn every_path_trains_odd_and_p6_models_as_the_cpu_does() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn optimisers_freezing_and_changing_shapes_follow_the_cpu() {
     let gpu = test_gpu();
-    let graph = odd_graph(3);
-    let [small, large] = [(1, 32), (3, 64)].map(|(count, height)| synthetic_batch(&graph, count, height, 64));
+    let model = odd_model(3);
+    let [small, large] = [(1, 32), (3, 64)].map(|(count, height)| synthetic_batch(&model, count, height, 64));
     for (optimizer, frozen) in
         [(Optimizer::Sgd, vec![0, 1, 2, 6]), (Optimizer::Adam, vec![]), (Optimizer::AdamW, vec![12])]
     {
-        let mut trial = Trial::new(&graph);
-        trial.settings = EngineSettings { optimizer, frozen, ..trial.settings };
+        let mut trial = Trial::new(&model);
+        trial.settings = Settings { optimizer, frozen, ..trial.settings };
         let (mut on_gpu, mut on_cpu) = (trainer(&gpu, SINGLE, &trial), trial.cpu_engine().unwrap());
         // Adam's steps are as large for a gradient that is all rounding as for any, so keep them small.
         let update = if optimizer == Optimizer::Sgd { UPDATE } else { Update { lr: [2e-5, 1e-5, 3e-5], ..UPDATE } };
@@ -131,10 +125,16 @@ fn the_loss_equals_the_cpus_on_crowds_cell_edges_and_backgrounds() {
     for (classes, fl_gamma, label_smoothing, count) in
         [(3, 0.0, 0.0, 300), (3, 1.5, 0.1, 300), (1, 0.0, 0.0, 20), (3, 0.0, 0.0, 0)]
     {
-        let graph = odd_graph(classes);
-        let mut trial = Trial::new(&graph);
-        let loss = &mut trial.settings.loss;
-        (loss.fl_gamma, loss.label_smoothing, loss.obj_pw, loss.cls_pw) = (fl_gamma, label_smoothing, 1.3, 0.7);
+        let model = odd_model(classes);
+        let mut trial = Trial::new(&model);
+        let hyp = [
+            ("fl_gamma", fl_gamma),
+            ("label_smoothing", label_smoothing),
+            ("obj_pw", 1.3),
+            ("cls_pw", 0.7),
+            ("box", 0.01),
+        ];
+        trial.settings = trial.settings_with(&LossOptions::default().with(&hyp));
         let target = |index: usize| Target {
             image: 1,
             class: (index / 7 % classes) as u32,
@@ -145,7 +145,7 @@ fn the_loss_equals_the_cpus_on_crowds_cell_edges_and_backgrounds() {
                 0.1 + 0.05 * (index % 5) as f32,
             ],
         };
-        let batch = Batch { targets: (0..count).map(target).collect(), ..synthetic_batch(&graph, 3, 64, 64) };
+        let batch = Batch { targets: (0..count).map(target).collect(), ..synthetic_batch(&model, 3, 64, 64) };
         let (mut on_gpu, mut on_cpu) = (trainer(&gpu, SINGLE, &trial), trial.cpu_engine().unwrap());
         on_gpu.accumulate(&batch).and_then(|()| on_cpu.accumulate(&batch)).unwrap();
         assert_same_course(&mut *on_gpu, &mut *on_cpu, 5e-4);
@@ -156,8 +156,8 @@ fn the_loss_equals_the_cpus_on_crowds_cell_edges_and_backgrounds() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_restored_state_continues_to_the_same_bits() {
     let gpu = test_gpu();
-    let graph = odd_graph(3);
-    let (mut trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
+    let model = odd_model(3);
+    let (mut trial, batch) = (Trial::new(&model), synthetic_batch(&model, 2, 32, 64));
     trial.settings.optimizer = Optimizer::Adam;
     let path = gpu::paths(&gpu.profile, true, true)[0];
     let finish = |interrupted: bool| {
@@ -166,7 +166,7 @@ fn a_restored_state_continues_to_the_same_bits() {
             engine.accumulate(&batch).unwrap();
             if interrupted {
                 let state = engine.state().unwrap();
-                engine = Kernels::by_rule(&gpu, path).unwrap().trainer(&graph, &state, &trial.settings).unwrap();
+                engine = Kernels::by_rule(&gpu, path).unwrap().trainer(&model.graph, &state, &trial.settings).unwrap();
             }
             if step % 2 == 1 {
                 engine.update(&UPDATE).unwrap();
@@ -183,9 +183,8 @@ fn a_restored_state_continues_to_the_same_bits() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
     let gpu = test_gpu();
-    let spec = Spec { width_multiple: 0.0625, ..model::load_spec(Path::new("yolov5n")).unwrap() };
-    let graph = model::graph(&spec, "yolov5n").unwrap();
-    let (trial, [full, short]) = (Trial::new(&graph), [3, 2].map(|count| synthetic_batch(&graph, count, 32, 64)));
+    let model = Architecture::named("yolov5n", |spec| spec.width_multiple = 0.0625);
+    let (trial, [full, short]) = (Trial::new(&model), [3, 2].map(|count| synthetic_batch(&model, count, 32, 64)));
     let gradients = |before: usize| {
         let mut engine = trainer(&gpu, SINGLE, &trial);
         (0..before).for_each(|_| engine.accumulate(&full).unwrap());
@@ -199,15 +198,13 @@ fn a_short_last_batch_after_a_recorded_shape_gives_a_fresh_engines_bits() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn an_overflow_skips_the_step_and_halves_the_scale_and_clean_steps_double_it() {
     let gpu = test_gpu();
-    let graph = odd_graph(3);
-    let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 2, 32, 64));
+    let model = odd_model(3);
+    let (trial, batch) = (Trial::new(&model), synthetic_batch(&model, 2, 32, 64));
     let step = |path, loss_scale: f32, gain: f32| {
-        let (state, mut settings) =
-            (State { loss_scale, clean_steps: 1999, ..trial.state.clone() }, trial.settings.clone());
-        for own in [&mut settings.loss.box_gain, &mut settings.loss.obj_gain, &mut settings.loss.cls_gain] {
-            *own *= gain;
-        }
-        let mut engine = Kernels::by_rule(&gpu, path).unwrap().trainer(&graph, &state, &settings).unwrap();
+        let state = State { loss_scale, clean_steps: 1999, ..trial.state.clone() };
+        let settings =
+            trial.settings_with(&LossOptions { factors: [0.2 * gain, gain, gain], ..LossOptions::default() });
+        let mut engine = Kernels::by_rule(&gpu, path).unwrap().trainer(&model.graph, &state, &settings).unwrap();
         engine.accumulate(&batch).and_then(|()| engine.update(&UPDATE)).unwrap();
         let after = engine.state().unwrap();
         let moved = |name: &str| after.model[name] != state.model[name];
@@ -246,20 +243,20 @@ impl Collective for Pair {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn two_ranks_with_shared_statistics_take_the_step_of_one() {
     let gpu = test_gpu();
-    let graph = odd_graph(3);
-    let (trial, batch) = (Trial::new(&graph), synthetic_batch(&graph, 3, 32, 64));
-    let step = |settings: &EngineSettings, images: std::ops::Range<u32>| {
+    let model = odd_model(3);
+    let (trial, batch) = (Trial::new(&model), synthetic_batch(&model, 3, 32, 64));
+    let step = |settings: &Settings, images: std::ops::Range<u32>| {
         let size = batch.images.pixels.len() / 3;
         let pixels = batch.images.pixels[images.start as usize * size..images.end as usize * size].to_vec();
         let own = batch.targets.iter().filter(|target| images.contains(&target.image));
         let targets = own.map(|target| Target { image: target.image - images.start, ..*target }).collect();
         let part = Batch { images: Images { count: images.len(), pixels, ..batch.images }, targets };
-        let mut engine = Kernels::by_rule(&gpu, SINGLE).unwrap().trainer(&graph, &trial.state, settings).unwrap();
+        let mut engine = Kernels::by_rule(&gpu, SINGLE).unwrap().trainer(&model.graph, &trial.state, settings).unwrap();
         engine.accumulate(&part).and_then(|()| engine.update(&UPDATE)).unwrap();
         engine.state().unwrap()
     };
     let pair = Arc::new(Pair { barrier: Barrier::new(2), offered: Mutex::default() });
-    let shared = EngineSettings { ranks: Some(pair), sync_bn: true, ..trial.settings.clone() };
+    let shared = Settings { ranks: Some(pair), sync_bn: true, ..trial.settings.clone() };
     let (first, second) = std::thread::scope(|scope| {
         let other = scope.spawn(|| step(&shared, 1..3));
         (step(&shared, 0..1), other.join().unwrap())
@@ -276,16 +273,18 @@ fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
     let gpu = test_gpu();
     let limit = gpu.profile.largest_buffer as usize;
     // The head's logits are the largest tensor by far.
-    let graph = odd_graph(10_000);
-    let trial = Trial::new(&graph);
-    let count = limit / (32 * 32 * graph.anchors * graph.fields() * 4) + 1;
+    let model = odd_model(10_000);
+    let trial = Trial::new(&model);
+    let count = limit / (32 * 32 * 2 * 10_005 * 4) + 1;
     let images = Images { count, height: 256, width: 256, pixels: vec![0; count * 256 * 256 * 3] };
-    let predicted = |count| Kernels::by_rule(&gpu, SINGLE).unwrap().training_bytes(&graph, count, 256, 256);
+    let predicted = |count| {
+        Kernels::by_rule(&gpu, SINGLE).unwrap().training_bytes(&model.graph, &trial.settings, [count, 256, 256])
+    };
     assert!(predicted(count).is_none() && predicted(1).is_some());
     let mut engine = trainer(&gpu, SINGLE, &trial);
     let error = engine.accumulate(&Batch { images, targets: Vec::new() }).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
-    engine.accumulate(&synthetic_batch(&graph, 1, 32, 32)).unwrap();
+    engine.accumulate(&synthetic_batch(&model, 1, 32, 32)).unwrap();
     assert!(engine.take_losses(true).unwrap()[0].iter().all(|loss| loss.is_finite() && *loss > 0.0));
 }
 
@@ -293,7 +292,10 @@ fn a_tensor_over_the_limit_is_out_of_memory_and_a_smaller_batch_then_trains() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn every_convolution_of_every_model_size_equals_its_twin() {
     let gpu = test_gpu();
-    let graph = |name: &str| model::graph(&model::load_spec(Path::new(name)).unwrap(), name).unwrap();
-    let graphs = ["yolov5n", "yolov5s", "yolov5m", "yolov5l", "yolov5x"].map(graph);
-    assert!(gpu::tests::check_convolutions(&gpu, &graphs) > 300);
+    let model = |name| Architecture::named(name, |_| ());
+    let programs = ["yolov5n", "yolov5s", "yolov5m", "yolov5l", "yolov5x"].map(model).map(|model| {
+        let settings = Settings::new(model.loss(&LossOptions::default(), &crate::net::params::buffers(&model.graph)));
+        (model.graph, settings)
+    });
+    assert!(gpu::tests::check_convolutions(&gpu, &programs) > 300);
 }

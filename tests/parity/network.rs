@@ -1,23 +1,25 @@
 //! The model, the loss and CPU training against PyTorch's numbers for a tiny network, and YOLOv5's for YOLOv5n.
 
-use std::path::Path;
-
 use burn::tensor::{Device, Tensor, TensorData};
 
 use super::reference::{Reference, assert_losses, assert_near, largest_error, norm};
-use crate::loss::{Criterion, Sums};
-use crate::model::{self, CpuBackend, Summary};
-use crate::net::batch::Logits;
+use crate::families::Architecture;
+use crate::families::yolov5::criterion::Criterion;
+use crate::net::batch::{Logits, Target};
+use crate::net::fold::fold;
+use crate::net::params::fresh_weights;
+use crate::net::summary::Summary;
 use crate::support;
-use crate::train::cpu;
+use crate::tensor::{self, CpuBackend, Exchange, Loss, Sums, cpu_engine};
 
 fn criterion(reference: &Reference) -> Criterion {
-    Criterion::new(&reference.settings().loss, &reference.graph, &reference.weights)
+    let anchors = &reference.weights[&format!("model.{}.anchors", reference.graph.layers() - 1)];
+    Criterion::new(&reference.options, &anchors.values, anchors.shape[1], reference.model.classes())
 }
 
 fn check_forward(reference: &Reference) {
     for backend in [CpuBackend::NdArray, CpuBackend::Flex] {
-        let forward = model::cpu_forward(backend, &reference.graph, &reference.weights).unwrap();
+        let forward = tensor::cpu_forward(backend, &reference.graph, &reference.weights).unwrap();
         reference.check_forward(&*forward, reference.single);
     }
 }
@@ -34,18 +36,20 @@ fn check_assignment(reference: &Reference) {
     }
 }
 
-fn check_loss_in_plain_numbers(reference: &Reference) {
+fn check_loss_image_by_image(reference: &Reference) {
     let (criterion, mut sums) = (criterion(reference), Sums::default());
     for image in 0..2 {
-        let targets: Vec<_> = reference.batch.targets.iter().filter(|target| target.image == image).copied().collect();
-        sums += &criterion.image_sums(&[0, 1, 2].map(|level| reference.logits(image as usize, level)), &targets);
+        let targets: Vec<_> = reference
+            .batch
+            .targets
+            .iter()
+            .filter(|target| target.image == image)
+            .map(|&it| Target { image: 0, ..it })
+            .collect();
+        sums +=
+            &criterion.image_sums(&[0, 1, 2].map(|level| reference.logits(image as usize, level)), &targets).unwrap();
     }
-    assert_losses(
-        criterion.batch_losses(&sums),
-        &reference.step["loss_on_forward_raw"],
-        reference.single.loss,
-        "the logits",
-    );
+    assert_losses(sums.losses(), &reference.step["loss_on_forward_raw"], reference.single.loss, "the logits");
 }
 
 fn check_loss_on_tensors(reference: &Reference) {
@@ -53,11 +57,11 @@ fn check_loss_on_tensors(reference: &Reference) {
     let device = Device::flex().autodiff();
     let levels = [0, 1, 2].map(|level| {
         let [first, second] = [0, 1].map(|image| reference.logits(image, level));
-        let shape = [2, first.height, first.width, reference.graph.anchors * reference.graph.fields()];
+        let shape = [2, first.height, first.width, first.values.len() / (first.height * first.width)];
         let data = TensorData::new([first.values, second.values].concat(), shape);
         Tensor::<4>::from_data(data, &device).require_grad()
     });
-    let losses = criterion.tensor_losses(&levels, &criterion.assign_batch(&levels, &reference.batch.targets));
+    let losses = criterion.evaluate(&levels, &reference.batch.targets, 0.0, &Exchange::default()).unwrap().losses;
     let gradients = (losses.clone().sum() * 2.0).backward();
     assert_losses(
         losses.try_into_vec_as::<f32>().unwrap().try_into().unwrap(),
@@ -87,8 +91,8 @@ fn labels_are_assigned_to_the_same_cells_in_the_same_order() {
 }
 
 #[test]
-fn the_loss_in_plain_numbers_matches() {
-    [Reference::tiny(), Reference::tiny_focal()].iter().for_each(check_loss_in_plain_numbers);
+fn the_loss_image_by_image_matches() {
+    [Reference::tiny(), Reference::tiny_focal()].iter().for_each(check_loss_image_by_image);
 }
 
 #[test]
@@ -99,14 +103,14 @@ fn the_loss_on_tensors_and_its_gradients_match() {
 #[test]
 fn one_training_pass_on_the_cpu_gives_pytorchs_gradients() {
     for reference in [Reference::tiny(), Reference::tiny_focal()] {
-        reference.check_gradients(&cpu::engine, reference.single);
+        reference.check_gradients(&cpu_engine, reference.single);
     }
 }
 
 #[test]
 fn each_optimiser_and_the_ema_follow_pytorchs_on_the_cpu() {
     let reference = Reference::tiny();
-    reference.check_trajectories(&cpu::engine);
+    reference.check_trajectories(&cpu_engine);
 }
 
 #[test]
@@ -116,11 +120,12 @@ fn the_five_sizes_have_the_reference_parameters_and_gflops() {
     let schedule: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     for name in ["yolov5n", "yolov5s", "yolov5m", "yolov5l", "yolov5x"] {
         let expected = &schedule["models"][name];
-        let found = Summary::of(&model::graph(&model::load_spec(Path::new(name)).unwrap(), name).unwrap());
+        let graph = Architecture::named(name, |_| ()).graph;
+        let (found, folded) = (Summary::of(&graph), Summary::of(&fold(&graph, &fresh_weights(&graph, 0)).0));
         assert_eq!(found.parameters, expected["parameters"], "{name}");
-        assert_eq!(found.fused_parameters, expected["fused_parameters"], "{name}");
+        assert_eq!(folded.parameters, expected["fused_parameters"], "{name}");
         assert_near(found.gflops, &expected["gflops_640"], 2e-4, name);
-        assert_near(found.fused_gflops, &expected["fused_gflops_640"], 2e-4, name);
+        assert_near(folded.gflops, &expected["fused_gflops_640"], 2e-4, name);
     }
 }
 
@@ -135,14 +140,14 @@ fn yolov5n_gives_the_reference_outputs() {
 fn yolov5n_gives_the_reference_matches_losses_and_gradients() {
     let reference = Reference::yolov5n();
     check_assignment(&reference);
-    check_loss_in_plain_numbers(&reference);
+    check_loss_image_by_image(&reference);
     check_loss_on_tensors(&reference);
-    reference.check_gradients(&cpu::engine, reference.single);
+    reference.check_gradients(&cpu_engine, reference.single);
 }
 
 #[test]
 #[cfg_attr(not(has_shared), ignore = "needs ../shared")]
 fn ten_steps_follow_the_reference_on_the_cpu() {
     let reference = Reference::yolov5n();
-    reference.check_trajectories(&cpu::engine);
+    reference.check_trajectories(&cpu_engine);
 }

@@ -7,10 +7,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::checkpoint;
-use crate::loss::{self, Gains};
-use crate::model::{self, Decoder};
+use crate::families::{Architecture, LossOptions, Settings as EngineSettings};
 use crate::net::batch::{Batch, Images, Logits, Target};
-use crate::net::engine::{Engine, EngineSettings, Forward, Losses, Optimizer, State, Update};
+use crate::net::engine::{Engine, Forward, Losses, Optimizer, State, Update};
 use crate::net::graph::Graph;
 use crate::net::weights::{HostTensor, Weights};
 use crate::support::{fixture, largest, shared};
@@ -28,11 +27,12 @@ pub struct Tolerance {
 }
 
 pub struct Reference {
+    pub model: Architecture,
     pub graph: Graph,
     /// Not fused.
     pub weights: Weights,
     pub batch: Batch,
-    pub gains: Gains,
+    pub options: LossOptions,
     /// The entries of `forward.safetensors` and `step.safetensors`.
     pub tensors: Weights,
     /// `step.json`.
@@ -51,14 +51,14 @@ impl Reference {
         let step = json(&folder.join("step.json"));
         let tolerances = ["f32", "mixed"].map(|name| Tolerance::deserialize(&step[name]["tolerance"]).unwrap());
         let reference = Self::load(&folder.join("weights.pt"), folder, &["sgd", "adam", "adamw"], tolerances);
-        Self { gains: gains(&step["hyp"]), ..reference }
+        Self { options: with_hyp(&reference.options, &step["hyp"]), ..reference }
     }
 
     /// The same under focal loss, label smoothing and other weights. It has only the losses and the gradients' norms.
     pub fn tiny_focal() -> Self {
         let mut tiny = Self::tiny();
         tiny.tensors.retain(|name, _| !name.starts_with("grad."));
-        Self { gains: gains(&tiny.step["focal"]["hyp"]), step: tiny.step["focal"].take(), ..tiny }
+        Self { options: with_hyp(&tiny.options, &tiny.step["focal"]["hyp"]), step: tiny.step["focal"].take(), ..tiny }
     }
 
     /// The released YOLOv5n, with the values that YOLOv5 v7.0 gave.
@@ -84,21 +84,14 @@ impl Reference {
         let mut tensors = read("forward.safetensors");
         tensors.extend(read("step.safetensors"));
 
-        let HostTensor { shape, values } = &tensors["images"];
-        let (count, height, width, area) = (shape[0], shape[2], shape[3], shape[2] * shape[3]);
-        let planar = |at: usize| (at / (3 * area) * 3 + at % 3) * area + at / 3 % area;
-        let pixels = (0..values.len()).map(|at| values[planar(at)] as u8).collect();
-        let target = |&[image, class, x, y, w, h]: &[f32; 6]| Target {
-            image: image as u32,
-            class: class as u32,
-            xywh: [x, y, w, h],
-        };
-        let targets = tensors["targets"].values.as_chunks().0.iter().map(target).collect();
+        let (model, batch) =
+            (checkpoint.architecture(weights.display()).unwrap(), batch(&tensors["images"], &tensors["targets"]));
         Self {
-            graph: model::graph(&checkpoint.spec, weights.display()).unwrap(),
+            graph: model.graph.clone(),
+            model,
             weights: checkpoint.weights,
-            batch: Batch { images: Images { count, height, width, pixels }, targets },
-            gains: Gains::default(),
+            options: LossOptions { image_size: batch.images.height, ..LossOptions::default() },
+            batch,
             tensors,
             step: json(&folder.join("step.json")),
             trajectories: trajectories.iter().map(|name| json(&folder.join(format!("{name}.json")))).collect(),
@@ -113,8 +106,7 @@ impl Reference {
     }
 
     pub fn settings(&self) -> EngineSettings {
-        let loss = loss::settings(&self.gains, &self.graph, self.batch.images.height);
-        EngineSettings { loss, optimizer: Optimizer::Sgd, frozen: Vec::new(), ranks: None, sync_bn: false }
+        EngineSettings::new(self.model.loss(&self.options, &self.weights))
     }
 
     /// The reference's logits in our layout.
@@ -128,12 +120,12 @@ impl Reference {
 
     /// Logits and decoded boxes. `forward` runs `self.graph` with `self.weights`.
     pub fn check_forward(&self, forward: &dyn Forward, tolerance: Tolerance) {
-        let (decoder, mut decoded) = (Decoder::new(&self.graph, &self.weights), Vec::new());
+        let (decoder, mut decoded) = (self.model.head.decoder(&self.weights), Vec::new());
         for (image, levels) in forward.forward(&self.batch.images).unwrap().iter().enumerate() {
             for (level, logits) in levels.iter().enumerate() {
                 let error = largest_error(&logits.values, &self.logits(image, level).values);
                 assert!(error <= tolerance.logits, "the logits of image {image}, level {level} are off by {error}");
-                decoded.extend(decoder.decode(level, logits, 0.0));
+                decoded.extend(decoder.decode(level, levels, 0.0));
             }
         }
         let error = largest_error(&decoded, &self.tensors["decoded"].values);
@@ -212,18 +204,16 @@ struct Recipe {
     ema_decay: Vec<f32>,
 }
 
-fn json(path: &Path) -> Value {
+pub fn json(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
-fn gains(hyp: &Value) -> Gains {
-    let [box_gain, obj_gain, cls_gain, obj_pw, cls_pw, anchor_t, fl_gamma, label_smoothing] =
-        ["box", "obj", "cls", "obj_pw", "cls_pw", "anchor_t", "fl_gamma", "label_smoothing"]
-            .map(|key| hyp[key].as_f64().unwrap() as f32);
-    Gains { box_gain, obj_gain, cls_gain, obj_pw, cls_pw, anchor_t, fl_gamma, label_smoothing }
+pub fn with_hyp(options: &LossOptions, hyp: &Value) -> LossOptions {
+    let numbers = hyp.as_object().unwrap().iter().filter_map(|(name, value)| Some((name.as_str(), value.as_f64()?)));
+    options.clone().with(&Vec::from_iter(numbers))
 }
 
-fn widened(file: &[u8]) -> Weights {
+pub fn widened(file: &[u8]) -> Weights {
     let widen = |(name, view): (String, safetensors::tensor::TensorView)| {
         let words = view.data().as_chunks().0.iter();
         let values = match view.dtype() {
@@ -241,7 +231,7 @@ pub fn norm(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }
 
-fn distance(a: &HostTensor, b: &HostTensor) -> f64 {
+pub fn distance(a: &HostTensor, b: &HostTensor) -> f64 {
     assert_eq!(a.shape, b.shape);
     norm(&a.values.iter().zip(&b.values).map(|(a, b)| a - b).collect::<Vec<_>>())
 }
@@ -267,3 +257,18 @@ pub fn assert_losses(found: Losses, expected: &Value, tolerance: f64, what: &str
 
 /// Makes the engine under test.
 pub type Start<'a> = &'a dyn Fn(&Graph, &State, &EngineSettings) -> crate::error::Result<Box<dyn Engine>>;
+
+/// From PyTorch's `[image, colour, y, x]` and rows of image, class and box.
+pub fn batch(images: &HostTensor, targets: &HostTensor) -> Batch {
+    let HostTensor { shape, values } = images;
+    let (count, height, width, area) = (shape[0], shape[2], shape[3], shape[2] * shape[3]);
+    let planar = |at: usize| (at / (3 * area) * 3 + at % 3) * area + at / 3 % area;
+    let pixels = (0..values.len()).map(|at| values[planar(at)] as u8).collect();
+    let target = |&[image, class, x, y, w, h]: &[f32; 6]| Target {
+        image: image as u32,
+        class: class as u32,
+        xywh: [x, y, w, h],
+    };
+    let targets = targets.values.as_chunks().0.iter().map(target).collect();
+    Batch { images: Images { count, height, width, pixels }, targets }
+}

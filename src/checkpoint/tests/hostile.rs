@@ -119,7 +119,12 @@ fn survive_mutations(original: &[u8], pack: &dyn Fn(Vec<u8>) -> Vec<u8>) {
         let file = pack(mutate(original, &mut ChaCha8Rng::seed_from_u64(seed)));
         let attempt = || {
             let Checkpoint { spec, weights, .. } = decode(&file, Prefer::Ema, "mutant").ok()?;
-            crate::model::check_weights(&crate::model::graph(&spec, "mutant").ok()?, &weights, "mutant").ok()
+            crate::net::params::check_weights(
+                &crate::families::Architecture::build(&spec, "mutant").ok()?.graph,
+                &weights,
+                "mutant",
+            )
+            .ok()
         };
         loaded += u64::from(std::panic::catch_unwind(attempt).unwrap_or_else(|_| panic!("seed {seed}")).is_some());
     }

@@ -34,7 +34,7 @@ fn weights(start: f32) -> Weights {
 }
 
 fn finished() -> Checkpoint {
-    let spec = Spec::from_yaml(&serde_yaml::from_str(SPEC).unwrap(), "the test's model").unwrap();
+    let spec = crate::families::read_spec(&serde_yaml::from_str(SPEC).unwrap(), None, "the test's model").unwrap();
     Checkpoint { spec, names: vec!["cat".into(), "犬".into()], weights: weights(1.0), training: None }
 }
 

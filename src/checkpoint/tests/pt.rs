@@ -88,8 +88,6 @@ fn files_of_other_kinds_are_named_for_what_they_are() {
     let mut saver = Saver::new("FloatStorage");
     let state_dict = dict([("model.0.conv.weight", saver.view(&[1.0], 0, &[1], &[1]))]);
     assert_refused(&saver.file(&state_dict), "state dict");
-    let version_8 = saver.module(&Weights::new(), vec![("yaml", dict([("backbone", list([])), ("scales", dict([]))]))]);
-    assert_refused(&saver.file(&version_8), "YOLOv8");
     assert_refused(b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull");
     assert_refused(b"\n<!DOCTYPE html>", "web page");
     assert_refused(b"\x80\x02\x8a\x0a", "PyTorch 1.6");
@@ -130,7 +128,7 @@ fn altered(alter: impl FnOnce(&mut Saver)) -> Vec<u8> {
 #[test]
 fn a_module_of_another_class_or_one_too_many_is_refused_by_name() {
     for (name, class) in [
-        ("model.0.act", "ReLU"),
+        ("model.0.act", "Mish"),
         ("model.0.bn", "GroupNorm"),
         ("model.0", "GhostConv"),
         ("model.0.attention", "SqueezeExcite"),

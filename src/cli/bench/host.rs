@@ -7,9 +7,10 @@ use super::report::{Check, Rate};
 use crate::compute::{Trial, Verdict, synthetic_batch};
 use crate::data::{DataConfig, Dataset, ImageSource, Loader, LoaderSettings, Pipeline, ScanOptions, Task};
 use crate::error::Result;
-use crate::model::{self, CpuBackend};
+use crate::families::Architecture;
 use crate::net::batch::Logits;
 use crate::net::graph::Graph;
+use crate::tensor::{self, CpuBackend};
 
 const DURATION: Duration = Duration::from_secs(3);
 /// The cached loader gets the images that fit in this, which is far more than a CPU's caches hold.
@@ -50,15 +51,16 @@ fn loader_rate(source: ImageSource, graph: &Graph, batch_size: usize) -> Result<
 }
 
 /// One image per thread, on every core.
-pub fn inference(graph: &Graph, side: usize) -> Result<Rate> {
-    let trial = Trial::new(graph);
+pub fn inference(model: &Architecture, side: usize) -> Result<Rate> {
+    let (trial, deployed) = (Trial::new(model), model.for_inference(false));
+    let graph = &deployed.as_ref().unwrap_or(model).graph;
     let weights = trial.inference_weights(&trial.run(&mut *trial.cpu_engine()?)?);
-    let network = model::cpu_forward(CpuBackend::NdArray, graph, &weights)?;
+    let network = tensor::cpu_forward(CpuBackend::NdArray, graph, &weights)?;
     let flat = |images: Vec<Vec<Logits>>| images.into_iter().flatten().flat_map(|it| it.values).collect::<Vec<_>>();
-    let expected = flat(model::plain_forward(graph, &weights, &trial.batch.images)?);
+    let expected = flat(tensor::plain_forward(graph, &weights, &trial.batch.images)?);
     let verdict = Verdict::forward("the outputs", &expected, &flat(network.forward(&trial.batch.images)?), false);
 
-    let (threads, image) = (rayon::current_num_threads(), synthetic_batch(graph, 1, side, side).images);
+    let (threads, image) = (rayon::current_num_threads(), synthetic_batch(model, 1, side, side).images);
     let rates = rayon::broadcast(|_| rate(1, || network.forward(&image).map(drop)));
     Ok(Rate { images_per_second: rates.into_iter().sum::<Result<f64>>()?, threads, check: Some(Check::from(&verdict)) })
 }

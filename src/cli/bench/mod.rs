@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use super::devices::DeviceFlags;
 use crate::compute::Compute;
 use crate::error::{Error, Result};
-use crate::model;
+use crate::families::{Architecture, load_spec};
 use report::Report;
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ pub struct Args {
     /// First search for each convolution's fastest tile, and save the choices for this device
     #[arg(long)]
     tune: bool,
-    /// Time only these parts [default: all]
+    /// Time only these parts [default: all but burn]
     #[arg(long, value_enum, value_delimiter = ',')]
     only: Vec<Part>,
     /// Print JSON
@@ -55,22 +55,24 @@ enum Part {
     Loader,
     /// Inference on all cores, as validation runs it
     Cpu,
+    /// The training step with Burn's own kernels, as a baseline
+    Burn,
 }
 
 impl Args {
     fn wants(&self, part: Part) -> bool {
-        self.only.is_empty() || self.only.contains(&part)
+        (self.only.is_empty() && part != Part::Burn) || self.only.contains(&part)
     }
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let spec = model::load_spec(&args.cfg)?;
-    let graph = model::graph(&spec, args.cfg.display())?;
+    let model = Architecture::build(&load_spec(&args.cfg)?, args.cfg.display())?;
+    let graph = &model.graph;
     let side = usize::from(args.imgsz).next_multiple_of(graph.size_multiple());
     let mut report = Report::new(args.cfg.display().to_string(), args.batch_size.into(), side);
-    if args.tune || args.wants(Part::Step) || args.wants(Part::Layers) {
+    if args.tune || args.wants(Part::Step) || args.wants(Part::Layers) || args.wants(Part::Burn) {
         match args.device.open()? {
-            Compute::Gpu(card) => step::measure(&args, &card, &spec, &graph, &mut report)?,
+            Compute::Gpu(card) => step::measure(&args, &card, &model, &mut report)?,
             Compute::Cpu if args.tune => {
                 return Err(Error::input("--tune needs a GPU; choose one with --device, from `yolotrain devices`"));
             }
@@ -79,10 +81,10 @@ pub fn run(args: Args) -> Result<()> {
     }
     if args.wants(Part::Loader) {
         report.data = Some(args.data.display().to_string());
-        [report.loader, report.cached_loader] = host::loader(&args.data, &graph, report.batch_size, side)?.map(Some);
+        [report.loader, report.cached_loader] = host::loader(&args.data, graph, report.batch_size, side)?.map(Some);
     }
     if args.wants(Part::Cpu) {
-        report.cpu_inference = Some(host::inference(&graph, side)?);
+        report.cpu_inference = Some(host::inference(&model, side)?);
     }
     if args.json {
         super::stdout::json(&serde_json::json!(report))?;

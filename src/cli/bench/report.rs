@@ -5,9 +5,9 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::compute::Verdict;
+use crate::gpu::kernel::check::Difference;
+use crate::gpu::tiling::{Pass, Product};
 use crate::gpu::{Cost, Layer, Search};
-use crate::kernels::check::Difference;
-use crate::kernels::tile::{Pass, Product};
 use crate::report::memory;
 
 #[derive(Default, Serialize)]
@@ -18,6 +18,8 @@ pub struct Report {
     pub device: Option<String>,
     pub kernels: Option<String>,
     pub step: Option<StepLine>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burn_step_ms: Option<f64>,
     pub phases: Vec<Line>,
     pub layers: Vec<LayerLine>,
     pub tuning: Vec<TunedLine>,
@@ -166,6 +168,9 @@ impl fmt::Display for Report {
             heading(f, "Step")?;
             writeln!(f, "{line}\n\nWith uploads and updates: {images_per_second:.1} images/s")?;
             writeln!(f, "GPU memory: {}", memory(*memory_bytes))?;
+        }
+        if let Some(ms) = self.burn_step_ms {
+            writeln!(f, "\nBaseline: Burn's own kernels take {ms:.1} ms a step, in f32")?;
         }
         let loader = format!("Loader on {}", self.data.as_deref().unwrap_or_default());
         let cached = ("Loader, once images are cached", &self.cached_loader);

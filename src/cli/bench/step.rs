@@ -2,23 +2,24 @@
 
 use super::report::{Check, LayerLine, Line, Report, StepLine, TunedLine};
 use super::{Args, Part};
-use crate::compute::{Card, Job, Trial, Wish, synthetic_batch};
+use crate::compute::{Card, Job, Trial, Wish, synthetic_batch, time_step};
 use crate::error::Result;
-use crate::families::Spec;
+use crate::families::Architecture;
 use crate::gpu::Profiler;
 use crate::net::engine::Optimizer;
-use crate::net::graph::Graph;
 use crate::report::Bar;
+use crate::tensor::plain_engine;
 
 /// About how long the pace of training is timed.
 const PACE_SECONDS: f64 = 1.0;
 
-pub fn measure(args: &Args, card: &Card, spec: &Spec, graph: &Graph, report: &mut Report) -> Result<()> {
+pub fn measure(args: &Args, card: &Card, model: &Architecture, report: &mut Report) -> Result<()> {
+    let Architecture { spec, graph, .. } = model;
     let job = Job::Training(Optimizer::Sgd);
     let wish = Wish { model: spec.clone(), job, mixed: !args.no_amp, matrix: !args.no_matrix };
     let (mut kernels, _) = card.kernels(&wish, None)?;
-    let trial = Trial::new(graph);
-    let batch = synthetic_batch(graph, report.batch_size, report.imgsz, report.imgsz);
+    let trial = Trial::new(model);
+    let batch = synthetic_batch(model, report.batch_size, report.imgsz, report.imgsz);
     let start = |kernels: &_| Profiler::new(kernels, graph, &trial.state, &trial.settings, &batch);
     if args.tune {
         let bar = Bar::new("tuning");
@@ -30,12 +31,15 @@ pub fn measure(args: &Args, card: &Card, spec: &Spec, graph: &Graph, report: &mu
     }
     report.device = Some(kernels.gpu().description.to_string());
     report.kernels = Some(kernels.path().to_string());
+    if args.wants(Part::Burn) {
+        let mut engine = plain_engine(card.first.burn_device()?, graph, &trial.state, &trial.settings)?;
+        report.burn_step_ms = Some(1e3 * time_step(&mut *engine, &batch)?);
+    }
     if !args.wants(Part::Step) && !args.wants(Part::Layers) {
         return Ok(());
     }
-    let expected = trial.run(&mut *trial.cpu_engine()?)?;
-    let found = trial.run(&mut *kernels.trainer(graph, &trial.state, &trial.settings)?)?;
-    let whole = Check::from(&trial.compare(&expected, &found, kernels.path().mixed));
+    let start_engine = |state: &_, settings: &_| kernels.trainer(graph, state, settings);
+    let whole = Check::from(&trial.check_step(&start_engine, kernels.path().mixed)?.0);
 
     let mut profiler = start(&kernels)?;
     tracing::debug!("launches:\n{}", profiler.launches().join("\n"));

@@ -146,6 +146,9 @@ pub struct Args {
     /// Do not use the GPU's matrix units
     #[arg(long, help_heading = DEVICE)]
     no_matrix: bool,
+    /// Train with our own kernels, or slowly with Burn's as a second opinion [default: own]
+    #[arg(long, value_name = "WHOSE", help_heading = DEVICE)]
+    engine: Option<crate::compute::EngineKind>,
     /// Share BatchNorm statistics among the ranks of an MPI job
     #[arg(long, help_heading = DEVICE)]
     sync_bn: bool,

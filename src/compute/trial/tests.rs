@@ -1,24 +1,22 @@
 //! Engines with injected faults against the check.
 
-use std::path::Path;
-
 use super::*;
+use crate::net::engine::Optimizer;
 
-fn tiny() -> Graph {
-    let spec = Spec { nc: 3, width_multiple: 0.5, ..model::load_spec(Path::new("tiny")).unwrap() };
-    model::graph(&spec, "tiny").unwrap()
+fn tiny() -> Architecture {
+    Architecture::named("tiny", |spec| (spec.nc, spec.width_multiple) = (3, 0.5))
 }
 
 #[test]
 fn the_check_finds_a_dropped_tap_a_wrong_optimiser_and_a_missed_overflow() {
-    let graph = tiny();
-    let trial = Trial::new(&graph);
-    type Fault = fn(&mut State, &mut EngineSettings);
+    let model = tiny();
+    let trial = Trial::new(&model);
+    type Fault = fn(&mut State, &mut Settings);
     let check = |mixed: bool, fault: Fault| {
-        let start = |state: &State, settings: &EngineSettings| {
+        let start = |state: &State, settings: &Settings| {
             let (mut state, mut settings) = (state.clone(), settings.clone());
             fault(&mut state, &mut settings);
-            crate::train::cpu::engine(&graph, &state, &settings)
+            crate::tensor::cpu_engine(&model.graph, &state, &settings)
         };
         let (verdict, _) = trial.check_engine(&start, mixed, &[Optimizer::AdamW]).unwrap();
         (!verdict.passed()).then_some(verdict.what)
@@ -38,8 +36,8 @@ fn the_check_finds_a_dropped_tap_a_wrong_optimiser_and_a_missed_overflow() {
 
 #[test]
 fn a_fault_in_any_one_result_fails_even_the_tolerances_of_mixed_precision() {
-    let graph = tiny();
-    let trial = Trial::new(&graph);
+    let model = tiny();
+    let trial = Trial::new(&model);
     let expected = trial.run(&mut *trial.cpu_engine().unwrap()).unwrap();
     fn values<'a>(part: &'a mut Weights, name: &str) -> &'a mut Vec<f32> {
         &mut part.get_mut(name).unwrap().values

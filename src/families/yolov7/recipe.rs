@@ -24,6 +24,6 @@ pub const RECIPE: Recipe = Recipe {
 
 /// The tiny model, the one without an SPPCSPC block, has lighter augmentation.
 pub fn recipe(spec: &Spec) -> Recipe {
-    let is_tiny = spec.backbone.iter().chain(&spec.head).all(|row| row.2 != "SPPCSPC");
+    let is_tiny = spec.rows().any(|row| row.2 == "SP");
     Recipe { defaults: if is_tiny { TINY } else { P5 }, ..RECIPE }
 }

@@ -72,7 +72,7 @@ fn the_automatic_batch_is_the_largest_that_fits() {
     assert_eq!(run.settings.batch_size, 10);
     spy.lock().room = Some(7 * 64 * 64);
     let backend = spy.watch(run.backend);
-    let largest = |yaml, images| setup::largest_batch(&*backend, &run.network.graph, &lab.settings("", yaml), images);
+    let largest = |yaml, images| setup::largest_batch(&*backend, &run.network, &lab.settings("", yaml), images);
     assert_eq!(
         [largest("", 99), largest("", 5), largest("multi_scale: true", 99), largest("imgsz: 640", 99)],
         [7, 5, 3, 1]

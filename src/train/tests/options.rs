@@ -70,7 +70,13 @@ fn rect_multi_scale_quad_and_fraction_shape_the_batches() {
     let scaled = sizes(&resumable(&lab, "scaled", "multi_scale: true"));
     assert!(scaled.iter().any(|size| size[1] != 64) && scaled.iter().all(|size| [32, 64, 96].contains(&size[1])));
     let quad = resumable(&lab, "quad", "quad: true");
-    assert_eq!((sizes(&quad)[0], quad.engines[0].1.loss.box_gain), ([1, 128, 128], 0.2));
+    let objectness = |seen: &Seen| {
+        let (state, settings) = &seen.engines[0];
+        let cell =
+            crate::net::batch::Logits { height: 1, width: 1, values: state.model["model.14.m.0.bias"].values.clone() };
+        settings.loss.image_sums(&vec![cell; 3], &[]).unwrap().losses()[1]
+    };
+    assert_eq!((sizes(&quad)[0], objectness(&quad)), ([1, 128, 128], 4.0 * objectness(&resumable(&lab, "plain", ""))));
     assert_eq!(sizes(&resumable(&lab, "half", "fraction: 0.5")), [4, 1, 4, 1].map(|count| [count, 64, 64]));
 
     for file in std::fs::read_dir(lab.path("data/images/train")).unwrap() {

@@ -5,10 +5,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::families::{Architecture, Settings as EngineSettings};
 use crate::geometry::Size;
 use crate::net::batch::Batch;
-use crate::net::engine::{Engine, EngineSettings, Losses, State, Update};
-use crate::net::graph::{Graph, Op};
+use crate::net::engine::{Engine, Losses, State, Update};
+use crate::net::graph::Graph;
 use crate::net::weights::Weights;
 use crate::predict::Model;
 use crate::report::{EpochRow, Step};
@@ -145,7 +146,7 @@ impl Backend for Watched {
         Ok(())
     }
 
-    fn room_for(&self, _: &Graph, images: usize, size: Size) -> usize {
+    fn room_for(&self, _: &Architecture, images: usize, size: Size) -> usize {
         images.min(self.spy.lock().room.unwrap_or(usize::MAX) / size.area()).max(1)
     }
 
@@ -163,16 +164,15 @@ impl Backend for Watched {
         Ok(Box::new(WatchedEngine { spy: self.spy.clone(), engine, nan_loss: false, nan_weight: false }))
     }
 
-    fn model(&self, graph: &Graph, weights: &Weights) -> Result<Model> {
+    fn model(&self, model: &Architecture, weights: &Weights) -> Result<Model> {
         self.spy.note(|seen| seen.validated.push(weights.clone()));
         let mut weights = weights.clone();
         if let Some(bias) = (self.spy.on_validation)(&self.spy)? {
-            for &head in &graph.heads {
-                let Op::Head { name } = &graph.nodes[head].op else { unreachable!() };
-                weights.get_mut(&format!("{name}.bias")).unwrap().values.fill(bias);
+            for name in model.head.class_rows().names.iter().filter(|name| name.ends_with(".bias")) {
+                weights.get_mut(name).unwrap().values.fill(bias);
             }
         }
-        self.backend.model(graph, &weights)
+        self.backend.model(model, &weights)
     }
 
     fn move_validation_to_cpu(&self) -> bool {
@@ -203,6 +203,10 @@ impl Engine for WatchedEngine {
     fn update(&mut self, update: &Update) -> Result<()> {
         self.spy.note(|seen| seen.updates.push(*update));
         self.engine.update(update)
+    }
+
+    fn set_progress(&mut self, progress: f32) -> Result<()> {
+        self.engine.set_progress(progress)
     }
 
     fn clear_gradients(&mut self) -> Result<()> {

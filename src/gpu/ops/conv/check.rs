@@ -1,0 +1,82 @@
+//! A convolution's three products against Burn's convolution and its gradients.
+
+use super::product::{Output, convolve, sum_rows};
+use super::weight_gradient::{scratch_floats, weight_gradient};
+use super::weights::{copy_weights, patches};
+use crate::error::Result;
+use crate::gpu::kernel::check::{
+    Difference, Guarded, added, compare_floats, differentiate, gradient_of, image, noise, tensor,
+};
+use crate::gpu::kernel::view::{At, Grid};
+use crate::gpu::runtime::Queue;
+use crate::gpu::tiling::{Filter, Pass, Product, Tile};
+use crate::net::graph::Window;
+use crate::tensor::ops::conv::twin;
+
+/// One convolution on random operands, with the twin's results.
+pub struct ConvCase {
+    filter: Filter,
+    grid: Grid,
+    input: Vec<f32>,
+    weights: Vec<f32>,
+    gradient: Vec<f32>,
+    output: Vec<f32>,
+    input_gradient: Vec<f32>,
+    weight_gradient: Vec<f32>,
+}
+
+impl ConvCase {
+    /// `grid` is the output's.
+    pub fn new(filter: Filter, grid: Grid) -> Self {
+        let Filter { inputs, outputs, kernel, stride, pad } = filter;
+        let source = Grid { height: grid.height * stride, width: grid.width * stride, ..grid };
+        let (input, weights) = (noise(1, source.pixels() * inputs), noise(2, filter.weights()));
+        let gradient = noise(3, grid.pixels() * outputs);
+        let (x, w) = (image(&input, source), tensor(&weights, [kernel, kernel, inputs, outputs]));
+        let y = twin(x.clone(), w.clone().permute([3, 2, 0, 1]), Window { kernel, stride, pad });
+        let (output, gradients) = differentiate(y, &gradient);
+        let (input_gradient, weight_gradient) = (gradient_of(&x, &gradients), gradient_of(&w, &gradients));
+        Self { filter, grid, input, weights, gradient, output, input_gradient, weight_gradient }
+    }
+
+    pub fn difference(&self, queue: &Queue, pass: Pass, tile: Tile) -> Result<Difference> {
+        let Self { filter, grid, .. } = *self;
+        let product = Product { pass, filter, grid };
+        let x = Guarded::new(queue, &self.input, filter.inputs)?;
+        let y = Guarded::new(queue, &self.gradient, filter.outputs)?;
+        let master = queue.upload(&self.weights)?;
+        if pass == Pass::WeightGradient {
+            let (scratch, total) =
+                (queue.allocate(4 * scratch_floats(product, tile))?, At { buffer: &master, offset: 0 });
+            queue.launch(|gpu| weight_gradient(gpu, product, tile, x.view(), y.view(), &scratch, total))?;
+            return compare_floats(queue, &master, &added(&self.weights, &self.weight_gradient));
+        }
+        let (patches, bytes) = (patches(filter, 0), filter.weights() * queue.format.bytes());
+        let (table, forward, mirrored) = (queue.upload(&patches)?, queue.allocate(bytes)?, queue.allocate(bytes)?);
+        queue.launch(|gpu| copy_weights(gpu, &table, patches.len(), &master, &forward, &mirrored))?;
+        if pass == Pass::DataGradient {
+            let weights = At { buffer: &mirrored, offset: 0 };
+            queue.launch(|gpu| convolve(gpu, product, tile, y.view(), weights, x.view(), Output::Add))?;
+            return x.compare(&added(&self.input, &self.input_gradient));
+        }
+        let floats = 2 * sum_rows(product, tile) * filter.outputs;
+        let (sums, weights) = (queue.allocate(4 * floats)?, At { buffer: &forward, offset: 0 });
+        queue.launch(|gpu| convolve(gpu, product, tile, x.view(), weights, y.view(), Output::StoreAndSum(&sums)))?;
+        let [expected, found] = [self.totals(), column_sums(&queue.read(&sums, floats)?, 2 * filter.outputs)];
+        Ok(y.compare(&self.output)?.worse(Difference::between(&expected, &found, queue.format)))
+    }
+
+    /// What [`Output::StoreAndSum`] adds up to.
+    fn totals(&self) -> Vec<f32> {
+        column_sums(&with_squares(&self.output), 2 * self.filter.outputs)
+    }
+}
+
+/// Follows each four values with their squares.
+pub fn with_squares(values: &[f32]) -> Vec<f32> {
+    values.as_chunks::<4>().0.iter().flat_map(|&four| [four, four.map(|value| value * value)]).flatten().collect()
+}
+
+fn column_sums(matrix: &[f32], width: usize) -> Vec<f32> {
+    (0..width).map(|column| matrix[column..].iter().step_by(width).sum()).collect()
+}

@@ -1,0 +1,214 @@
+//! A convolution's weight gradient: `[tap, input][output]`, summed over every pixel of the batch.
+//!
+//! The result is small and the sum long, so workgroups take a run of pixels each and a second kernel adds their parts.
+//! That needs no float atomics, and gives the same bits every time.
+
+use cubecl::cmma::{self, MatrixLayout};
+use cubecl::prelude::*;
+
+use super::gemm::{Sums, fetch, has_sub_tile, loader, multiply, owner, stash, zero_sums};
+use super::product::Window;
+use crate::gpu::kernel::reduce::{Parts, add_parts};
+use crate::gpu::kernel::view::{At, Four, Quad, Rows, View, load_if};
+use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch};
+use crate::gpu::runtime::{Buffer, Launcher};
+use crate::gpu::tiling::{Blocking, Product, Tile};
+
+/// The parts lie in whole tiles, so that the kernel stores them without a bounds check.
+fn parts(product: Product, tile: Tile) -> Parts {
+    let (rows, columns) = product.sides();
+    let pitch = columns.next_multiple_of(tile.n);
+    Parts { count: tile.splits(product).0, size: rows.next_multiple_of(tile.m) * pitch, pitch, rows, columns }
+}
+
+/// Floats of scratch space that [`weight_gradient`] needs.
+pub fn scratch_floats(product: Product, tile: Tile) -> usize {
+    let parts = parts(product, tile);
+    parts.count * parts.size
+}
+
+/// Adds the gradient to `total`, given the convolution's input and its output's gradient.
+pub fn weight_gradient(
+    gpu: &Launcher,
+    product: Product,
+    tile: Tile,
+    input: View,
+    gradient: View,
+    scratch: &Buffer,
+    total: At,
+) {
+    let Product { pass, filter, grid } = product;
+    let blocking = Blocking::new(tile, gpu.format, pass);
+    let lanes = blocking.lanes;
+    let parts = parts(product, tile);
+    let each = parts.count.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
+    for first in (0..parts.count).step_by(each) {
+        let count = [parts.columns.div_ceil(tile.n), parts.rows.div_ceil(tile.m), each.min(parts.count - first)];
+        let vectors = input.columns / lanes;
+        // SAFETY: loads are masked by the grid and the views' columns; stores stay within `scratch_floats`.
+        unsafe {
+            launch!(gpu, count, blocking.threads, weight_gradient_kernel<Loaded, Staged>(
+                [input.buffer], [gradient.buffer], mut [scratch],
+                &input.rows(lanes), &gradient.rows(lanes),
+                &Window { pixels: grid.pixels(), height: grid.height, width: grid.width, vectors, kernel: filter.kernel, stride: filter.stride, pad: filter.pad },
+                gradient.columns / lanes, tile.splits(product).1, first,
+                const blocking, const filter.pointwise(),
+            ));
+        }
+        gpu.count_flops(product.flops() / parts.count * count[2]);
+    }
+    add_parts(gpu, scratch, parts, total);
+}
+
+/// A thread keeps one column of the gathered matrix `[pixel][tap, channel]`, and walks down the pixels.
+#[derive(CubeType)]
+struct Walk {
+    /// The output pixel of each row that the thread loads.
+    y: Array<usize>,
+    x: Array<usize>,
+    /// How far one step moves them.
+    step_y: usize,
+    step_x: usize,
+    /// The tap, from the window's centre. Negative numbers wrap around.
+    tap_y: usize,
+    tap_x: usize,
+    /// The column's place in the input, from the window's centre.
+    offset: usize,
+    /// The input's height, or 0 for a column past the end.
+    height: usize,
+}
+
+#[cube]
+fn start_walk(rows: &Rows, window: &Window, first_pixel: usize, first_column: usize, #[comptime] b: Blocking) -> Walk {
+    let (row, column) = loader(b.left);
+    let tap = (first_column + column) / window.vectors;
+    let tap_y = tap / window.kernel - window.pad;
+    let tap_x = tap % window.kernel - window.pad;
+    let mut y = Array::<usize>::new(b.left.loads);
+    let mut x = Array::<usize>::new(b.left.loads);
+    #[unroll]
+    for i in 0..b.left.loads {
+        let pixel = first_pixel + row + comptime!(i * b.left.sweep);
+        y[i] = (pixel / window.width) % window.height;
+        x[i] = pixel % window.width;
+    }
+    Walk {
+        y,
+        x,
+        step_y: (b.k / window.width) % window.height,
+        step_x: b.k % window.width,
+        tap_y,
+        tap_x,
+        offset: rows.at(tap_y * window.width * window.stride + tap_x, first_column + column - tap * window.vectors),
+        height: select(tap < window.kernel * window.kernel, window.height * window.stride, 0),
+    }
+}
+
+/// Fetches the block that starts at `first_pixel`, and moves the walk on to the next.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn gather<P: Numeric>(
+    held: &mut Array<Vector<P, Four>>,
+    input: &[Vector<P, Four>],
+    rows: &Rows,
+    window: &Window,
+    walk: &mut Walk,
+    first_pixel: usize,
+    end_pixel: usize,
+    #[comptime] b: Blocking,
+) {
+    let (row, _) = loader(b.left);
+    let stride = window.stride;
+    #[unroll]
+    for i in 0..b.left.loads {
+        let pixel = first_pixel + row + comptime!(i * b.left.sweep);
+        let y = walk.y[i];
+        let x = walk.x[i];
+        let inside_y = y * stride + walk.tap_y < walk.height;
+        let inside_x = x * stride + walk.tap_x < window.width * stride;
+        let inside_run = pixel < end_pixel;
+        let centre = ((pixel - x) * stride + x) * (stride * rows.pitch);
+        held[i] = load_if(inside_y && inside_x && inside_run, input, centre + walk.offset);
+
+        let wraps = x + walk.step_x >= window.width;
+        let y = y + walk.step_y + usize::cast_from(wraps);
+        walk.x[i] = x + walk.step_x - select(wraps, window.width, 0);
+        walk.y[i] = min(y, y - window.height);
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn weight_gradient_kernel<P: Numeric, S: Numeric>(
+    input: &[Vector<P, Four>],
+    gradient: &[Vector<P, Four>],
+    parts: &mut [Quad],
+    input_rows: &Rows,
+    gradient_rows: &Rows,
+    window: &Window,
+    columns: usize,
+    part_pixels: usize,
+    first_part: usize,
+    #[comptime] b: Blocking,
+    #[comptime] pointwise: bool,
+) {
+    let part = first_part + CUBE_POS_Z as usize;
+    let first_pixel = part * part_pixels;
+    let end_pixel = min(first_pixel + part_pixels, window.pixels);
+    let left_column = CUBE_POS_Y as usize * b.left.columns;
+    let right_column = CUBE_POS_X as usize * b.right.columns;
+
+    let mut shared = Shared::<[Vector<S, Four>]>::new_slice(b.shared);
+    let mut left = Array::<Vector<P, Four>>::new(b.left.loads);
+    let mut right = Array::<Vector<P, Four>>::new(b.right.loads);
+    let mut sums = zero_sums(b);
+    let mut walk = start_walk(input_rows, window, first_pixel, left_column, b);
+    if comptime!(pointwise) {
+        fetch(&mut left, input, input_rows, first_pixel, end_pixel, left_column, window.vectors, b.left);
+    } else {
+        gather(&mut left, input, input_rows, window, &mut walk, first_pixel, end_pixel, b);
+    }
+    fetch(&mut right, gradient, gradient_rows, first_pixel, end_pixel, right_column, columns, b.right);
+    let mut stage = 0usize;
+    for pixel in range_stepped(first_pixel, end_pixel, b.k) {
+        stash(&left, &mut shared, stage, b.left);
+        stash(&right, &mut shared, stage, b.right);
+        sync_cube();
+        if comptime!(pointwise) {
+            fetch(&mut left, input, input_rows, pixel + b.k, end_pixel, left_column, window.vectors, b.left);
+        } else {
+            gather(&mut left, input, input_rows, window, &mut walk, pixel + b.k, end_pixel, b);
+        }
+        fetch(&mut right, gradient, gradient_rows, pixel + b.k, end_pixel, right_column, columns, b.right);
+        stage = multiply(&mut sums, &shared, stage, b);
+    }
+
+    let pitch = CUBE_COUNT_X as usize * comptime!(b.n / 4);
+    let first_row = (part * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize) * b.m;
+    write_part(&sums, parts, first_row * pitch + CUBE_POS_X as usize * comptime!(b.n / 4), pitch, b);
+}
+
+#[cube]
+fn write_part(sums: &Sums, parts: &mut [Quad], corner: usize, pitch: usize, #[comptime] b: Blocking) {
+    let (down, across) = owner(b);
+    if comptime!(b.matrix) {
+        if has_sub_tile(b) {
+            let corner = corner + down * b.sub_m * pitch + across * comptime!(b.sub_n / 4);
+            let columns = comptime!(b.sub_n / b.fragment[1]);
+            #[unroll]
+            for i in 0..comptime!(b.sub_m / b.fragment[0] * columns) {
+                let row = comptime!(i / columns * b.fragment[0]);
+                let start = corner + row * pitch + comptime!(i % columns * b.fragment[1] / 4);
+                let end = parts.len();
+                cmma::store(&mut parts[start..end], sums.fragments.index(i), 4 * pitch as u32, MatrixLayout::RowMajor);
+            }
+        }
+    } else {
+        let columns = comptime!(b.sub_n / 4);
+        #[unroll]
+        for i in 0..comptime!(b.sub_m * columns) {
+            let row = 4 * down + comptime!(i / columns / 4 * 4 * b.down + i / columns % 4);
+            parts[corner + row * pitch + across + comptime!(i % columns * b.across)] = sums.quads[i];
+        }
+    }
+}

@@ -1,0 +1,399 @@
+//! The kernels of a chain's second half: a scale and shift for each channel, then the activation, with f32 statistics.
+//!
+//! Forward, [`statistics`] turns the sums of the convolution's output `z` into coefficients, and [`activate`] applies
+//! them. Backward recomputes the activation from `z`: [`gradient_sums`], [`gradient_means`], and [`input_gradient`],
+//! which overwrites `z`.
+
+use cubecl::prelude::*;
+
+use super::activation::{activated, slope};
+use crate::gpu::compile::layout::{COEFFICIENTS, Vectors};
+use crate::gpu::kernel::reduce::{strided_sum, workgroup_sum};
+use crate::gpu::kernel::sweep::{STREAMING_WORKGROUPS, SUMMING_WORKGROUPS, Sweep, UNROLL, load_rows, share, sweep};
+use crate::gpu::kernel::view::{At, Four, Overflow, Quad, Rows, THREADS, View, item, load_if, splat, workgroups};
+use crate::gpu::runtime::launch::{Stored, launch};
+use crate::gpu::runtime::{Buffer, Launcher};
+use crate::net::activation::Activation;
+use crate::net::graph::{BN_EPSILON, BN_MOMENTUM};
+
+/// Partial sums `[row][channel / 4][2][4]`.
+#[derive(Clone, Copy)]
+pub struct Totals<'a> {
+    pub buffer: &'a Buffer,
+    pub rows: usize,
+    pub channels: usize,
+    /// Pixels that they cover.
+    pub pixels: usize,
+}
+
+/// Sets the coefficients from a batch's totals and moves the running statistics. With no rows of totals, as in
+/// inference, sets them from the running statistics.
+pub fn statistics(gpu: &Launcher, totals: Totals, parameters: &Buffer, affine: Vectors, coefficients: At) {
+    // SAFETY: one workgroup per four channels, each within the layer's parameters and coefficients.
+    unsafe {
+        launch!(gpu, [totals.channels / 4, 1, 1], THREADS, statistics_kernel(
+            [totals.buffer], mut [parameters], mut [coefficients.buffer],
+            coefficients.offset / 4, affine.gamma / 4, affine.beta / 4, affine.mean / 4, affine.variance / 4,
+            totals.rows, totals.pixels as f32,
+        ));
+    }
+}
+
+/// Gives thread 0 both totals of this workgroup's four channels.
+#[cube]
+fn both_totals(totals: &[Quad], rows: usize) -> (Quad, Quad) {
+    let thread = UNIT_POS as usize;
+    let start = 2 * CUBE_POS_X as usize + thread % 2;
+    let total = workgroup_sum(strided_sum(totals, start, 2 * CUBE_COUNT_X as usize, thread / 2, THREADS / 2, rows), 2);
+    let mut second = Shared::<[Quad]>::new_slice(1usize);
+    if thread == 1 {
+        second[0] = total;
+    }
+    sync_cube();
+    (total, second[0])
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn statistics_kernel(
+    totals: &[Quad],
+    parameters: &mut [Quad],
+    coefficients: &mut [Quad],
+    offset: usize,
+    gamma: usize,
+    beta: usize,
+    running_mean: usize,
+    running_variance: usize,
+    rows: usize,
+    pixels: f32,
+) {
+    let column = CUBE_POS_X as usize;
+    // Loaded first, so that they arrive while the totals do.
+    let gain = parameters[gamma + column];
+    let bias = parameters[beta + column];
+    let old_mean = parameters[running_mean + column];
+    let old_variance = parameters[running_variance + column];
+    let (sum, squares) = both_totals(totals, rows);
+    if UNIT_POS == 0 {
+        let mut mean = old_mean;
+        let mut variance = old_variance;
+        if rows > 0 {
+            mean = sum / splat(pixels);
+            variance = max(squares / splat(pixels) - mean * mean, splat(0.0));
+            let unbiased = variance * splat(pixels / max(pixels - 1.0, 1.0));
+            parameters[running_mean + column] = old_mean + splat(BN_MOMENTUM) * (mean - old_mean);
+            parameters[running_variance + column] = old_variance + splat(BN_MOMENTUM) * (unbiased - old_variance);
+        }
+        let reciprocal = splat(1.0) / (variance + splat(BN_EPSILON)).sqrt();
+        let first = offset + column * COEFFICIENTS;
+        coefficients[first] = gain * reciprocal;
+        coefficients[first + 1] = bias - mean * gain * reciprocal;
+        coefficients[first + 2] = mean;
+        coefficients[first + 3] = reciprocal;
+        coefficients[first + 4] = splat(0.0);
+        coefficients[first + 5] = splat(0.0);
+    }
+}
+
+/// Sets the coefficients of channels that are only scaled and shifted, by the parameters at these offsets.
+pub fn plain_coefficients(gpu: &Launcher, channels: usize, parameters: &Buffer, from: [Option<usize>; 2], to: At) {
+    let [scale, shift] = from.map(|offset| offset.map_or(NOWHERE, |offset| offset / 4));
+    // SAFETY: one thread per four channels, each within the layer's parameters and coefficients.
+    unsafe {
+        launch!(gpu, workgroups((channels / 4).div_ceil(THREADS)), THREADS, plain_coefficients_kernel(
+            [parameters], mut [to.buffer],
+            to.offset / 4, channels / 4, scale, shift,
+        ));
+    }
+}
+
+#[cube]
+fn plain_coefficients_kernel(
+    parameters: &[Quad],
+    coefficients: &mut [Quad],
+    offset: usize,
+    columns: usize,
+    scale: usize,
+    shift: usize,
+) {
+    let (column, first) = (item(), offset + item() * COEFFICIENTS);
+    if column < columns {
+        let given = load_if(scale != NOWHERE, parameters, scale + column);
+        coefficients[first] = given + splat(f32::cast_from(scale == NOWHERE));
+        coefficients[first + 1] = load_if(shift != NOWHERE, parameters, shift + column);
+        coefficients[first + 2] = splat(0.0);
+        coefficients[first + 3] = splat(1.0);
+        coefficients[first + 4] = splat(0.0);
+        coefficients[first + 5] = splat(0.0);
+    }
+}
+
+/// What is applied to `z`.
+#[derive(Clone, Copy)]
+pub struct Applied<'a> {
+    pub z: View<'a>,
+    pub coefficients: At<'a>,
+    pub activation: Activation,
+}
+
+/// `y = activation(scale * z + shift) + residual`.
+pub fn activate(
+    gpu: &Launcher,
+    pixels: usize,
+    Applied { z, coefficients, activation }: Applied,
+    residual: Option<View>,
+    y: View,
+) {
+    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
+    let added = residual.unwrap_or(z);
+    // SAFETY: a sweep stays within the pixels and columns.
+    unsafe {
+        launch!(gpu, count, THREADS, activate_kernel<Stored>(
+            [z.buffer], [added.buffer], mut [y.buffer], [coefficients.buffer],
+            &z.rows(4), &added.rows(4), &y.rows(4), &sweep, &Overflow::of(gpu.format),
+            coefficients.offset / 4, if residual.is_some() { pixels } else { 0 },
+            const activation,
+        ));
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn activate_kernel<F: Float>(
+    z: &[Vector<F, Four>],
+    residual: &[Vector<F, Four>],
+    y: &mut [Vector<F, Four>],
+    coefficients: &[Quad],
+    z_rows: &Rows,
+    residual_rows: &Rows,
+    y_rows: &Rows,
+    sweep: &Sweep,
+    overflow: &Overflow,
+    offset: usize,
+    residual_end: usize,
+    #[comptime] activation: Activation,
+) {
+    let share = share(sweep);
+    let scale = coefficients[offset + share.column * COEFFICIENTS];
+    let shift = coefficients[offset + share.column * COEFFICIENTS + 1];
+    for first in range_stepped(share.first, share.end, UNROLL * share.step) {
+        let values = load_rows(z, z_rows, &share, first, share.end);
+        let added = load_rows(residual, residual_rows, &share, first, min(share.end, residual_end));
+        #[unroll]
+        for i in 0..UNROLL {
+            let row = first + i * share.step;
+            let stored = Quad::cast_from(values[i]);
+            let value = fma(stored, scale, shift);
+            let result = activated(value, Quad::cast_from(added[i]), activation);
+            let result = overflow.mark(result, max(stored.abs(), result.abs()));
+            if row < share.end {
+                y[y_rows.at(row, share.column)] = Vector::cast_from(result);
+            }
+        }
+    }
+}
+
+/// Rows of totals that [`gradient_sums`] writes.
+pub fn gradient_sum_rows(pixels: usize, channels: usize) -> usize {
+    sweep(pixels, channels, SUMMING_WORKGROUPS).2
+}
+
+/// Writes partial totals of the gradient before the activation, and of its product with the normalised value.
+/// Every gradient that a kernel stores is read here next, so this is where a saturated one becomes infinite.
+/// With nothing `applied`, the totals are those of the values themselves and of their squares.
+pub fn gradient_sums(gpu: &Launcher, pixels: usize, gradient: View, applied: Option<Applied>, totals: &Buffer) {
+    let (count, sweep, _) = sweep(pixels, gradient.columns, SUMMING_WORKGROUPS);
+    let (unused, activation) = (At { buffer: totals, offset: 0 }, Activation::Identity);
+    let Applied { z, coefficients, activation } =
+        applied.unwrap_or(Applied { z: gradient, coefficients: unused, activation });
+    // SAFETY: a sweep stays within the pixels and columns, and writes `gradient_sum_rows` rows.
+    unsafe {
+        launch!(gpu, count, THREADS, gradient_sums_kernel<Stored>(
+            [gradient.buffer], [z.buffer], [coefficients.buffer], mut [totals],
+            &gradient.rows(4), &z.rows(4), &sweep, &Overflow::of(gpu.format),
+            coefficients.offset / 4,
+            const applied.is_some(), const activation,
+        ));
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn gradient_sums_kernel<F: Float>(
+    gradient: &[Vector<F, Four>],
+    z: &[Vector<F, Four>],
+    coefficients: &[Quad],
+    totals: &mut [Quad],
+    gradient_rows: &Rows,
+    z_rows: &Rows,
+    sweep: &Sweep,
+    overflow: &Overflow,
+    offset: usize,
+    #[comptime] normalised: bool,
+    #[comptime] activation: Activation,
+) {
+    let share = share(sweep);
+    let mut sum = splat(0.0);
+    let mut moment = splat(0.0);
+    let mut largest = splat(0.0);
+    if comptime!(normalised) {
+        let own = offset + share.column * COEFFICIENTS;
+        let scale = coefficients[own];
+        let shift = coefficients[own + 1];
+        let mean = coefficients[own + 2];
+        let reciprocal = coefficients[own + 3];
+        for first in range_stepped(share.first, share.end, UNROLL * share.step) {
+            let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
+            let values = load_rows(z, z_rows, &share, first, share.end);
+            #[unroll]
+            for i in 0..UNROLL {
+                let value = Quad::cast_from(values[i]);
+                let inner = Quad::cast_from(gradients[i]) * slope(fma(value, scale, shift), activation);
+                largest = max(largest, Quad::cast_from(gradients[i]).abs());
+                sum += inner;
+                moment = fma(inner, value - mean, moment);
+            }
+        }
+        moment *= reciprocal;
+    } else {
+        for first in range_stepped(share.first, share.end, UNROLL * share.step) {
+            let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
+            #[unroll]
+            for i in 0..UNROLL {
+                let value = Quad::cast_from(gradients[i]);
+                largest = max(largest, value.abs());
+                sum += value;
+                moment = fma(value, value, moment);
+            }
+        }
+    }
+
+    // `[row of threads][column][2]`, folded in halves until one row is left.
+    let mut shared = Shared::<[Quad]>::new_slice(comptime!(2 * THREADS));
+    let thread = UNIT_POS as usize;
+    let width = 2 * sweep.group_columns;
+    shared[2 * thread] = overflow.mark(sum, largest);
+    shared[2 * thread + 1] = moment;
+    let mut rows = share.step;
+    while rows > 1 {
+        sync_cube();
+        let kept = rows - rows / 2;
+        if thread < (rows - kept) * width {
+            let other = shared[thread + kept * width];
+            shared[thread] += other;
+        }
+        rows = kept;
+    }
+    let column = CUBE_POS_X as usize * width + thread;
+    if thread < width && column < 2 * sweep.columns {
+        totals[CUBE_POS_Y as usize * 2 * sweep.columns + column] = shared[thread];
+    }
+}
+
+/// Where [`gradient_means`] puts what it finds. Offsets are in the flat gradient.
+#[derive(Clone, Copy)]
+pub struct Destinations<'a> {
+    pub gradients: &'a Buffer,
+    pub beta: Option<usize>,
+    pub gamma: Option<usize>,
+    /// The part of the totals that goes to this process's gradients.
+    pub share: f32,
+    pub coefficients: Option<At<'a>>,
+}
+
+/// Finishes [`gradient_sums`]: adds to the parameters' gradients and completes the coefficients.
+pub fn gradient_means(gpu: &Launcher, totals: Totals, to: Destinations) {
+    let offset = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset / 4);
+    // SAFETY: one workgroup per four channels, each within the layer's gradients and coefficients.
+    unsafe {
+        launch!(gpu, workgroups(totals.channels / 4), THREADS, gradient_means_kernel(
+            [totals.buffer], mut [to.gradients], mut [to.coefficients.map_or(to.gradients, |at| at.buffer)],
+            offset(to.coefficients.map(|at| at.offset)), offset(to.beta), offset(to.gamma), totals.rows,
+            totals.pixels as f32, to.share,
+        ));
+    }
+}
+
+const NOWHERE: usize = u32::MAX as usize;
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn gradient_means_kernel(
+    totals: &[Quad],
+    gradients: &mut [Quad],
+    coefficients: &mut [Quad],
+    offset: usize,
+    beta: usize,
+    gamma: usize,
+    rows: usize,
+    pixels: f32,
+    share: f32,
+) {
+    let column = CUBE_POS_X as usize;
+    let old_beta = load_if(beta != NOWHERE, &*gradients, beta + column);
+    let old_gamma = load_if(gamma != NOWHERE, &*gradients, gamma + column);
+    let (sum, moment) = both_totals(totals, rows);
+    if UNIT_POS == 0 {
+        if beta != NOWHERE {
+            gradients[beta + column] = fma(sum, splat(share), old_beta);
+        }
+        if gamma != NOWHERE {
+            gradients[gamma + column] = fma(moment, splat(share), old_gamma);
+        }
+        if offset != NOWHERE {
+            coefficients[offset + column * COEFFICIENTS + 4] = sum / splat(pixels);
+            coefficients[offset + column * COEFFICIENTS + 5] = moment / splat(pixels);
+        }
+    }
+}
+
+/// Overwrites `z` with its gradient, given the activation's.
+pub fn input_gradient(gpu: &Launcher, pixels: usize, gradient: View, Applied { z, coefficients, activation }: Applied) {
+    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
+    // SAFETY: a sweep stays within the pixels and columns.
+    unsafe {
+        launch!(gpu, count, THREADS, input_gradient_kernel<Stored>(
+            [gradient.buffer], mut [z.buffer], [coefficients.buffer],
+            &gradient.rows(4), &z.rows(4), &sweep, &Overflow::of(gpu.format),
+            coefficients.offset / 4,
+            const activation,
+        ));
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn input_gradient_kernel<F: Float>(
+    gradient: &[Vector<F, Four>],
+    z: &mut [Vector<F, Four>],
+    coefficients: &[Quad],
+    gradient_rows: &Rows,
+    z_rows: &Rows,
+    sweep: &Sweep,
+    overflow: &Overflow,
+    offset: usize,
+    #[comptime] activation: Activation,
+) {
+    let share = share(sweep);
+    let own = offset + share.column * COEFFICIENTS;
+    let scale = coefficients[own];
+    let shift = coefficients[own + 1];
+    let mean = coefficients[own + 2];
+    let mean_gradient = coefficients[own + 4];
+    let tilt = coefficients[own + 3] * coefficients[own + 5];
+    for first in range_stepped(share.first, share.end, UNROLL * share.step) {
+        let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
+        let values = load_rows(&*z, z_rows, &share, first, share.end);
+        #[unroll]
+        for i in 0..UNROLL {
+            let row = first + i * share.step;
+            let value = Quad::cast_from(values[i]);
+            let inner = Quad::cast_from(gradients[i]) * slope(fma(value, scale, shift), activation);
+            let result = scale * (inner - fma(value - mean, tilt, mean_gradient));
+            let result = overflow.mark(result, max(result.abs(), Quad::cast_from(gradients[i]).abs()));
+            if row < share.end {
+                z[z_rows.at(row, share.column)] = Vector::cast_from(result);
+            }
+        }
+    }
+}
