@@ -14,7 +14,8 @@
 //!     }
 //!     ControlFlow::Continue(())
 //! })?;
-//! let detector = Detector::load(outcome.folder.join("weights/best.mpk"), &DetectorOptions::default())?;
+//! let weights = outcome.folder.join("weights/best.mpk");
+//! let detector = Detector::load(&weights, &DetectorOptions::for_weights(&weights)?)?;
 //! println!("{:?}", detector.detect_file("cat.jpg")?);
 //! # Ok::<(), yolotrain::Error>(())
 //! ```

@@ -36,6 +36,7 @@ pub struct Checkpoint {
     pub names: Vec<String>,
     /// What to predict with: the EMA, where there is one. Check them against the graph before use.
     pub weights: Weights,
+    pub usage: Usage,
     pub training: Option<Training>,
 }
 
@@ -93,22 +94,10 @@ pub fn load_for_transfer(path: &Path) -> Result<Checkpoint> {
     Ok(checkpoint)
 }
 
-/// Writes an `.mpk` file atomically and durably. What [`load`] would refuse is not written.
-pub fn save(
-    path: &Path,
-    spec: &Spec,
-    names: &[String],
-    weights: &Weights,
-    training: Option<(&State, &serde_json::Value)>,
-) -> Result<()> {
-    atomic::replace(path, writer(path, spec, names, weights, training)?)
-}
-
-/// What [`save`] fills the file with. `path` names it in errors.
+/// What fills an `.mpk` file. What [`load`] would refuse is not written. `path` names it in errors.
 pub fn writer<'a>(
     path: &Path,
-    spec: &'a Spec,
-    names: &'a [String],
+    (spec, names, usage): (&'a Spec, &'a [String], &'a Usage),
     weights: &'a Weights,
     training: Option<(&'a State, &'a serde_json::Value)>,
 ) -> Result<impl FnOnce(&mut dyn Write) -> io::Result<()> + use<'a>> {
@@ -118,7 +107,7 @@ pub fn writer<'a>(
     if let Some(name) = state.chain([weights]).find_map(first_non_finite) {
         return Err(refuse(format!("{name} is not finite")));
     }
-    let contents = mpk::Contents::new(spec, names, weights, training).map_err(refuse)?;
+    let contents = mpk::Contents::new((spec, names, usage), weights, training).map_err(refuse)?;
     Ok(move |out: &mut dyn Write| contents.write(out))
 }
 
@@ -129,10 +118,10 @@ impl Checkpoint {
         check_weights(&model.graph, &self.weights, origin).map(|()| model)
     }
 
-    /// See [`save`].
+    /// Writes an `.mpk` file atomically and durably.
     pub fn save(&self, path: &Path) -> Result<()> {
         let training = self.training.as_ref().map(|training| (&training.state, &training.progress));
-        save(path, &self.spec, &self.names, &self.weights, training)
+        atomic::replace(path, writer(path, (&self.spec, &self.names, &self.usage), &self.weights, training)?)
     }
 }
 
@@ -155,11 +144,17 @@ fn recognise(start: &[u8]) -> Result<Format, Fault> {
     let unsuitable = |text: &str| Err(Fault::Unsuitable(text.into()));
     match start {
         [] => Err("it is empty".into()),
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => unsuitable(
+            "this is a safetensors file, which is for PyTorch; give the .mpk or .pt file that it was exported from",
+        ),
         [b'P', b'K', ..] => Ok(Format::Pt),
         [0x80, 2..=5, ..] => unsuitable(
             "this is a bare pickle or a file from before PyTorch 1.6; load it in a current PyTorch and save it again",
         ),
         [0x81..=0x8f | 0xde, ..] => Ok(Format::Mpk),
+        [0x08, _, 0x12 | 0x1a | 0x3a, ..] => unsuitable(
+            "this is an ONNX file, which is for other programs to run; give the .mpk or .pt file that it was exported from",
+        ),
         _ if start.starts_with(b"version https://git-lfs") => {
             unsuitable("this is a Git LFS pointer, not the weights; fetch them with `git lfs pull`")
         }

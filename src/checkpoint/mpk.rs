@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use super::message_pack::{MAX_VALUES, Value};
 use super::record::{self, Record};
-use super::{Checkpoint, Fault, MAX_FILE_BYTES, Training};
+use super::{Checkpoint, Fault, MAX_FILE_BYTES, Training, Usage};
 use crate::families::Spec;
 use crate::net::engine::State;
 use crate::net::weights::Weights;
@@ -27,6 +27,8 @@ pub struct Contents<'a> {
     metadata: BurnMetadata,
     model: &'a Spec,
     names: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<&'a Usage>,
     item: Record<'a>,
     training: Option<TrainingRecord<'a>>,
     _b: PhantomData<()>,
@@ -65,8 +67,7 @@ struct TrainingRecord<'a> {
 
 impl<'a> Contents<'a> {
     pub fn new(
-        spec: &'a Spec,
-        names: &'a [String],
+        (spec, names, usage): (&'a Spec, &'a [String], &'a Usage),
         weights: &'a Weights,
         training: Option<(&'a State, &'a serde_json::Value)>,
     ) -> Result<Self, String> {
@@ -91,6 +92,7 @@ impl<'a> Contents<'a> {
             metadata: BURN_METADATA,
             model: spec,
             names,
+            usage: (*usage != Usage::default()).then_some(usage),
             item: Record::new(weights)?,
             training: training.transpose()?,
             _b: PhantomData,
@@ -101,7 +103,7 @@ impl<'a> Contents<'a> {
     /// Refuses what the reader would.
     pub(super) fn check_limits(&self, max_bytes: u64) -> Result<(), String> {
         // For the keys and the plain entries of the outer maps.
-        const FRAME_VALUES: usize = 64;
+        const FRAME_VALUES: usize = 80;
         let spec = serde_json::to_value(self.model).map_err(|cause| cause.to_string())?;
         let mut values = FRAME_VALUES + json_values(&spec) + self.names.len() + self.item.values();
         if let Some(it) = &self.training {
@@ -194,7 +196,8 @@ pub fn read(bytes: &[u8]) -> Result<Checkpoint, Fault> {
     check_names(&spec, &names)?;
     let weights = record::read(root.require("item")?)?;
     let training = root.get("training").map(|training| read_training(training, &weights)).transpose()?;
-    Ok(Checkpoint { spec, names, weights, training })
+    let usage = root.get("usage").map(|_| root.field("usage")).transpose()?.map(Usage::plausible).unwrap_or_default();
+    Ok(Checkpoint { spec, names, weights, usage, training })
 }
 
 fn verify(bytes: &[u8]) -> Result<(), Fault> {

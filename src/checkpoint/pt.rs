@@ -4,7 +4,7 @@ use serde_yaml::Value;
 
 use super::pickle::{Node, Pickle, Scalar};
 use super::storage::Archive;
-use super::{Checkpoint, Fault, MAX_NAME_BYTES, MAX_TENSORS, Prefer};
+use super::{Checkpoint, Fault, MAX_NAME_BYTES, MAX_TENSORS, Prefer, Usage};
 use crate::families::{self, Module, Modules};
 use crate::net::weights::Weights;
 
@@ -50,7 +50,20 @@ fn read_model(root: Node, archive: &mut Archive, prefer: Prefer, origin: &str) -
         let overflowed = variance.values.iter_mut().filter(|value| **value == f32::INFINITY);
         overflowed.for_each(|value| *value = half::f16::MAX.to_f32());
     }
-    Ok(Checkpoint { names: class_names(model.get("names"), spec.nc), spec, weights, training: None })
+    Ok(Checkpoint {
+        names: class_names(model.get("names"), spec.nc),
+        spec,
+        weights,
+        usage: usage(root),
+        training: None,
+    })
+}
+
+/// Ultralytics records the size as one side or as two. Its `data` is a path on another machine.
+fn usage(root: Node) -> Usage {
+    let size = root.get("train_args").and_then(|arguments| arguments.get("imgsz"));
+    let sides = size.map(|size| size.items().unwrap_or_else(|| vec![size])).unwrap_or_default();
+    Usage { imgsz: sides.into_iter().filter_map(Node::count).max(), ..Usage::default() }.plausible()
 }
 
 /// The module that carries the description, with it. `DataParallel` and the hub's `AutoShape` wrap that module.

@@ -17,3 +17,11 @@ pub struct Usage {
     /// Where `detect`'s F1 was best on the validation split.
     pub conf_thres: Option<f32>,
 }
+
+impl Usage {
+    /// Without values that no training could have recorded.
+    pub(super) fn plausible(self) -> Self {
+        let imgsz = self.imgsz.filter(|side| (1..=usize::from(u16::MAX)).contains(side));
+        Self { imgsz, conf_thres: self.conf_thres.filter(|value| (0.0..=1.0).contains(value)), ..self }
+    }
+}

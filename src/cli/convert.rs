@@ -10,7 +10,7 @@ use crate::net::summary::Summary;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A YOLOv5 .pt file, or an .mpk file to copy without its training state
+    /// A .pt file, or an .mpk file to copy without its training state
     input: PathBuf,
     /// The .mpk file to write [default: the input with that ending]
     output: Option<PathBuf>,
@@ -45,6 +45,10 @@ pub fn run(args: Args) -> Result<()> {
     }
     checkpoint.save(&output)?;
     let (classes, items) = (crate::report::counted(checkpoint.names.len(), "class"), checkpoint.weights.len());
-    say!("Wrote {}: {classes}, {items} items; {}", output.display(), Summary::of(&graph));
+    say!(
+        "Wrote {}: {classes}, {items} items; {}",
+        output.display(),
+        Summary::of(&graph).at(checkpoint.usage.imgsz.unwrap_or(640))
+    );
     Ok(())
 }

@@ -42,15 +42,12 @@ impl Table for Detect {
     ];
 }
 
-const NO_NMS: &str = "it sets the NMS of TensorFlow's formats, and the ONNX file has none";
-
 pub struct Export;
 
 impl Table for Export {
     const FLAGS: &[(&str, bool, &str)] = &[
         NAMES,
         ("device", true, "an export runs nothing, so it needs no device"),
-        ("half", false, "the file is float32, which runtimes lower themselves, as `trtexec --fp16` does"),
         ("simplify", false, "the graph is written with BatchNorm fused and its constants already folded"),
         ("inplace", false, "it changes how PyTorch decodes boxes, not what the file computes"),
         ("keras", false, "it is for TensorFlow's formats, which are not written"),
@@ -58,12 +55,7 @@ impl Table for Export {
         ("int8", false, "it is for CoreML and TensorFlow's formats; quantise the ONNX file with your runtime's tools"),
         ("verbose", false, "it is for TensorRT's log, and no TensorRT engine is built"),
         ("workspace", true, "it is for TensorRT, and no TensorRT engine is built"),
-        ("nms", false, NO_NMS),
-        ("agnostic-nms", false, NO_NMS),
-        ("topk-per-class", true, NO_NMS),
-        ("topk-all", true, NO_NMS),
-        ("iou-thres", true, NO_NMS),
-        ("conf-thres", true, NO_NMS),
+        ("topk-per-class", true, "--max-det limits all classes together"),
     ];
 }
 

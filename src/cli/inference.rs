@@ -9,13 +9,13 @@ use crate::data::Pipeline;
 use crate::error::{Error, Result};
 use crate::metrics::Rules;
 use crate::net::summary::Summary;
-use crate::predict::{self, Backend, DetectorOptions, Model};
+use crate::predict::{self, Backend, Deployed, DetectorOptions, Model};
 use crate::report::counted;
 use crate::{checkpoint, families};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct InferenceFlags {
-    /// A .mpk file, a YOLOv5 .pt file, or a release name. Several are an ensemble
+    /// A .mpk file, a .pt file, or a release name. Several are an ensemble
     #[arg(long, value_name = "FILE", num_args = 1.., action = clap::ArgAction::Set, default_value = "yolov5s.pt")]
     pub weights: Vec<PathBuf>,
     #[command(flatten)]
@@ -23,6 +23,9 @@ pub struct InferenceFlags {
     /// Join three scaled and mirrored passes: slower, and often more accurate
     #[arg(long)]
     pub augment: bool,
+    /// Use YOLO26's one-to-one head, which needs no NMS
+    #[arg(long)]
+    nms_free: bool,
     /// Compute in f16, on a GPU that has it
     #[arg(long)]
     half: bool,
@@ -47,6 +50,7 @@ pub struct Loaded {
     pub pipeline: Pipeline,
     /// An ensemble has its first member's, but no threshold.
     pub usage: Usage,
+    nms_free: bool,
     /// The file and the size of each member.
     members: Vec<(PathBuf, Summary)>,
 }
@@ -70,6 +74,22 @@ impl std::str::FromStr for Threshold {
     }
 }
 
+impl Threshold {
+    /// For the model in `weights`.
+    pub fn of(self, usage: &Usage, weights: &Path) -> Result<f32> {
+        match self {
+            Self::Given(value) => Ok(value),
+            Self::Best => usage.conf_thres.ok_or_else(|| {
+                Error::input(format!(
+                    "--conf-thres best: there is none for {}, since only a finished run's best.mpk records one, for use \
+                     alone and with its usual head; give a number, such as the one that `yolotrain val` advises",
+                    weights.display()
+                ))
+            }),
+        }
+    }
+}
+
 impl Loaded {
     /// The size to use if none is given.
     pub fn imgsz(&self) -> usize {
@@ -81,29 +101,20 @@ impl Loaded {
     }
 
     pub fn threshold(&self, given: Threshold) -> Result<f32> {
-        match given {
-            Threshold::Given(value) => Ok(value),
-            Threshold::Best => self.usage.conf_thres.ok_or_else(|| {
-                Error::input(format!(
-                    "--conf-thres best: {} records none, as only a finished run's best.mpk does, used alone and with \
-                     its usual head; give a number, such as the one that `yolotrain val` advises",
-                    self.members[0].0.display()
-                ))
-            }),
-        }
+        given.of(&self.usage, &self.members[0].0)
     }
 
     /// The files, and the model's size and cost at `imgsz`, in words.
     pub fn describe(&self, imgsz: usize) -> String {
-        let member = |(path, summary): &(PathBuf, Summary)| format!("{}: {summary}", path.display());
-        let _ = imgsz;
-        self.members.iter().map(member).collect::<Vec<_>>().join("; ")
+        let member = |(path, summary): &(PathBuf, Summary)| format!("{}: {}", path.display(), summary.at(imgsz));
+        let head = if self.nms_free { "; its one-to-one head" } else { "" };
+        self.members.iter().map(member).collect::<Vec<_>>().join("; ") + head
     }
 
     /// The arguments that load it again.
     pub fn flags(&self) -> Vec<String> {
         let files = self.members.iter().map(|(path, _)| path.to_string_lossy().into_owned());
-        std::iter::once("--weights".to_owned()).chain(files).collect()
+        std::iter::once("--weights".to_owned()).chain(files).chain(self.nms_free.then(|| "--nms-free".into())).collect()
     }
 }
 
@@ -115,6 +126,9 @@ impl InferenceFlags {
     pub fn load(&self) -> Result<Loaded> {
         // A wrong --device is found before any download.
         Backend::check(&self.device.request())?;
+        if self.nms_free && (self.augment || self.weights.len() > 1) {
+            tracing::warn!("the boxes of --augment or of several --weights are joined by NMS, even with --nms-free");
+        }
         let mut ensemble = self.load_one(&self.weights[0])?;
         for argument in &self.weights[1..] {
             let member = self.load_one(argument)?;
@@ -140,8 +154,7 @@ impl InferenceFlags {
     fn load_one(&self, argument: &Path) -> Result<Loaded> {
         let path = super::weights::find(argument, &self.network.network())?;
         let checkpoint = checkpoint::load(&path)?;
-        let whole = checkpoint.architecture(path.display())?;
-        let architecture = whole.for_inference(false).unwrap_or(whole);
+        let Deployed { architecture, usage, nms_free } = predict::for_inference(&checkpoint, &path, self.nms_free)?;
         let backend = Backend::open(&self.device.request(), &checkpoint.spec, self.half, !self.no_matrix)?;
         let recipe = families::recipe(&checkpoint.spec);
         Ok(Loaded {
@@ -149,7 +162,8 @@ impl InferenceFlags {
             device: backend.to_string(),
             rules: recipe.rules,
             pipeline: recipe.pipeline,
-            usage: Usage::default(),
+            usage,
+            nms_free,
             members: vec![(path, Summary::of(&architecture.graph))],
             names: checkpoint.names,
         })

@@ -59,7 +59,7 @@ enum Command {
     Compare(compare::Args),
     /// Write a model as ONNX or safetensors
     Export(export::Args),
-    /// Turn a YOLOv5 .pt file into a .mpk file
+    /// Turn a PyTorch .pt file into a .mpk file
     Convert(convert::Args),
     /// Look for problems in a dataset
     Check(check::Args),
@@ -96,11 +96,12 @@ impl Command {
 }
 
 /// Abbreviations that were unique before a later flag began like them: the subcommand, the flag's id, and those.
-const ABBREVIATIONS: [(&str, &str, &[&str]); 5] = [
+const ABBREVIATIONS: [(&str, &str, &[&str]); 6] = [
     ("detect", "device", &["d"]),
     ("detect", "vid_stride", &["v", "vi"]),
     ("export", "dynamic", &["d"]),
     ("export", "weights", &["w"]),
+    ("export", "mirror", &["m"]),
     ("export", "format", &["in"]),
 ];
 

@@ -2,7 +2,7 @@
 //!
 //! mAP is measured the way that published figures are: with a grey border of half a stride around each image, another
 //! filter for shrinking, every class of a box as a candidate, and perhaps a looser NMS. Each of these moves the
-//! confidences, the border most of all at small sizes, so a threshold that is read there does not hold for `detect`.
+//! confidences, the border most of all, so a threshold that is read there does not hold for `detect`.
 
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

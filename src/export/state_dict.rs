@@ -5,16 +5,33 @@ use std::collections::HashMap;
 
 use safetensors::{Dtype, View};
 
+use super::ultralytics;
 use crate::error::{Error, Result};
-use crate::families::Spec;
+use crate::families::Architecture;
 use crate::net::weights::{HostTensor, Weights};
 
-/// The bytes of the file. Its metadata holds the model's description and the class names, both as JSON.
-pub fn safetensors(spec: &Spec, weights: &Weights, names: &[String]) -> Result<Vec<u8>> {
+/// Whose schema the description is in.
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// Which YOLOv7 shares.
+    Yolov5,
+    /// With the size that the model was trained at.
+    Ultralytics { imgsz: usize },
+}
+
+/// The bytes of the file. Its metadata holds the model's description and the class names, as JSON.
+pub fn safetensors(model: &Architecture, weights: &Weights, names: &[String], target: Target) -> Result<Vec<u8>> {
     let write = || -> Result<_, Box<dyn std::error::Error>> {
-        let metadata =
-            [("format", "pt".into()), ("yaml", serde_json::to_string(spec)?), ("names", serde_json::to_string(names)?)];
-        let metadata = HashMap::from(metadata.map(|(key, value)| (key.to_owned(), value)));
+        let own = match target {
+            Target::Yolov5 => vec![("yaml", serde_json::to_string(&model.spec)?)],
+            Target::Ultralytics { imgsz } => vec![
+                ("yaml", ultralytics::description(model).to_string()),
+                ("activations", serde_json::to_string(&ultralytics::activations(model))?),
+                ("train_args", serde_json::json!({"task": "detect", "imgsz": imgsz}).to_string()),
+            ],
+        };
+        let metadata = own.into_iter().chain([("format", "pt".into()), ("names", serde_json::to_string(names)?)]);
+        let metadata: HashMap<_, _> = metadata.map(|(key, value)| (key.to_owned(), value)).collect();
         let entries = weights
             .iter()
             .map(|(name, tensor)| (name, Entry { tensor, counter: name.ends_with("num_batches_tracked") }));

@@ -27,11 +27,11 @@ impl Summary {
         let parameters = counted.map(|param| size(&param.shape)).sum();
         Self { layers: graph.layers(), parameters, gflops: 2e-9 * multiply_adds }
     }
-}
 
-impl std::fmt::Display for Summary {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { layers, parameters, gflops } = self;
-        write!(formatter, "{layers} layers, {parameters} parameters, {gflops:.1} GFLOPs at 640 px")
+    /// In words, with the cost of a square image of this side.
+    pub fn at(&self, imgsz: usize) -> String {
+        let (Self { layers, parameters, .. }, gflops) = (self, self.gflops * (imgsz as f64 / 640.0).powi(2));
+        let decimals = if gflops < 0.1 { 3 } else { 1 };
+        format!("{layers} layers, {parameters} parameters, {gflops:.decimals$} GFLOPs at {imgsz} px")
     }
 }

@@ -1,12 +1,15 @@
 //! Writes a graph as an ONNX file, with the names that PyTorch's exporter would give. NPU tool chains go by those.
 #![warn(clippy::wildcard_enum_match_arm)]
 
+mod half;
+mod nms;
 mod ops;
 pub mod protobuf;
 mod writer;
 
 use std::ops::RangeInclusive;
 
+pub use nms::Nms;
 use prost::Message;
 use protobuf::{Dimension, OperatorSet, Property, ValueInfo};
 pub use writer::Writer;
@@ -33,11 +36,35 @@ pub enum Sides {
     Dynamic,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub sides: Sides,
+    /// The height and width that the metadata advises for dynamic sides.
+    pub usual_size: [usize; 2],
+    pub opset: i64,
+    /// The network in float16.
+    pub half: bool,
+    /// Not for a head that gives [`Layout::Detections`].
+    pub nms: Option<Nms>,
+}
+
+/// How a head's output holds its boxes, after the batch.
+#[derive(Clone, Copy, Debug)]
+pub enum Layout {
+    /// `[box, 5 + nc]`: centre xywh, objectness, class probabilities.
+    Rows,
+    /// `[4 + nc, box]`: centre xywh, class scores.
+    Columns,
+    /// `[detection, 6]`: corners, score, class.
+    Detections,
+}
+
 /// What a head makes of the graph's outputs. The last node that it has added gives the file's one output.
 pub struct Interface {
     /// The graph's name.
     pub title: &'static str,
     pub output: &'static str,
+    pub layout: Layout,
     /// The output's axes after the batch.
     pub shape: Vec<Dimension>,
     /// Besides the stride and the class names.
@@ -48,9 +75,10 @@ pub struct Interface {
 pub fn write(
     (graph, weights): (&Graph, &Weights),
     names: &[String],
-    (sides, opset): (Sides, i64),
+    options: Options,
     head: impl FnOnce(&mut Writer, &[String]) -> Interface,
 ) -> Result<Vec<u8>> {
+    let Options { sides, opset, .. } = options;
     let (input, cells): ([Dimension; 4], usize) = match sides {
         Sides::Fixed([batch, height, width]) => (
             [batch, 3, height, width].map(Into::into),
@@ -63,10 +91,17 @@ pub fn write(
     if 4 * (Summary::of(graph).parameters + 12 * cells as u64) > MAX_TENSOR_BYTES {
         return Err(too_large());
     }
-    let (mut writer, (folded, weights)) = (Writer::new(sides, opset), fold(graph, weights));
+    let (mut writer, (folded, weights)) = (Writer::new(options), fold(graph, weights));
     let outputs = ops::network(&mut writer, &folded, &weights);
+    let outputs = if options.half { half::lower(&mut writer, &outputs)? } else { outputs };
     writer.scope = format!("/model.{}", graph.layers() - 1);
-    let Interface { title, output, shape, metadata } = head(&mut writer, &outputs);
+    let Interface { title, output, layout, mut shape, mut metadata } = head(&mut writer, &outputs);
+    if let Some(nms) = options.nms {
+        let decoded = writer.out.node.last().expect("a head adds nodes").output[0].clone();
+        writer.within("nms", |writer| nms::append(writer, &decoded, layout, names.len(), nms));
+        shape = vec![nms.max_det.into(), 6.into()];
+        metadata.push(("nms", "True".into()));
+    }
     writer.out.node.last_mut().expect("a head adds nodes").output = vec![output.into()];
     let output = ValueInfo::floats(output, [input[0].clone()].into_iter().chain(shape).collect());
     let metadata =

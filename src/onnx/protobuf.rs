@@ -4,6 +4,7 @@
 
 pub const FLOAT: i32 = 1;
 pub const INT64: i32 = 7;
+pub const FLOAT16: i32 = 10;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Model {

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::Sides;
 use super::protobuf::{self, Attribute, FLOAT, INT64, signed};
+use super::{Options, Sides};
 
 /// Values are known by their names, which every method that adds one returns.
 pub struct Writer {
     pub sides: Sides,
     pub opset: i64,
+    pub usual_size: [usize; 2],
+    pub has_nms: bool,
     /// The module being written, for the names, and how often each name has been given.
     pub(super) scope: String,
     uses: HashMap<String, usize>,
@@ -16,8 +18,16 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(sides: Sides, opset: i64) -> Self {
-        Self { sides, opset, scope: String::new(), uses: HashMap::new(), out: protobuf::Graph::default() }
+    pub(super) fn new(Options { sides, opset, usual_size, nms, .. }: Options) -> Self {
+        Self {
+            sides,
+            opset,
+            usual_size,
+            has_nms: nms.is_some(),
+            scope: String::new(),
+            uses: HashMap::new(),
+            out: protobuf::Graph::default(),
+        }
     }
 
     pub fn within(&mut self, module: &str, write: impl FnOnce(&mut Self) -> String) -> String {

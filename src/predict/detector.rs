@@ -6,16 +6,19 @@ use std::sync::Once;
 use image::RgbImage;
 
 use super::{Backend, Finder, Model};
+use crate::checkpoint::{Checkpoint, Usage};
 use crate::data::load_image;
 use crate::device::Request;
 use crate::error::{Error, Result};
+use crate::families::Architecture;
 use crate::geometry::{self, NmsSettings, Original, Size};
 use crate::metrics::Rules;
 use crate::{checkpoint, families};
 
 const MAX_IMAGE_SIZE: usize = 8192;
 
-/// How a [`Detector`] works. The names and defaults are those of `yolotrain detect`.
+/// How a [`Detector`] works. The names are those of the flags of `yolotrain detect`. Start from
+/// [`Self::for_weights`]; the [`Default`] suits a YOLOv5 model that was trained at 640 pixels.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DetectorOptions {
@@ -37,6 +40,8 @@ pub struct DetectorOptions {
     pub augment: bool,
     /// Compute in f16, on a GPU that has it.
     pub half: bool,
+    /// Use YOLO26's one-to-one head, which needs no NMS.
+    pub nms_free: bool,
 }
 
 impl Default for DetectorOptions {
@@ -51,6 +56,7 @@ impl Default for DetectorOptions {
             agnostic_nms: false,
             augment: false,
             half: false,
+            nms_free: false,
         }
     }
 }
@@ -60,10 +66,10 @@ impl DetectorOptions {
     /// and its family's `iou_thres`.
     pub fn for_weights(weights: impl AsRef<Path>) -> Result<Self> {
         let checkpoint = checkpoint::load(weights.as_ref())?;
-        Ok(Self::suiting(families::recipe(&checkpoint.spec).rules, &checkpoint::Usage::default()))
+        Ok(Self::suiting(families::recipe(&checkpoint.spec).rules, &checkpoint.usage))
     }
 
-    pub(crate) fn suiting(rules: Rules, usage: &checkpoint::Usage) -> Self {
+    pub(crate) fn suiting(rules: Rules, usage: &Usage) -> Self {
         let usual = Self::default();
         Self { imgsz: usage.imgsz.unwrap_or(usual.imgsz), iou_thres: rules.detection_iou(), ..usual }
     }
@@ -79,7 +85,7 @@ pub struct Detection {
     pub name: String,
     /// From 0 to 1.
     pub confidence: f32,
-    /// Left, top, right and bottom, in whole pixels of the upright image.
+    /// Left, top, right and bottom, in pixels of the upright image. They are whole, except from Ultralytics' models.
     pub xyxy: [f32; 4],
 }
 
@@ -88,7 +94,8 @@ pub struct Detection {
 /// ```no_run
 /// use yolotrain::{Detector, DetectorOptions};
 ///
-/// let detector = Detector::load("runs/train/exp/weights/best.mpk", &DetectorOptions::default())?;
+/// let weights = "runs/train/exp/weights/best.mpk";
+/// let detector = Detector::load(weights, &DetectorOptions::for_weights(weights)?)?;
 /// for found in detector.detect_file("photo.jpg")? {
 ///     println!("{} {:.2} {:?}", found.name, found.confidence, found.xyxy);
 /// }
@@ -102,12 +109,11 @@ pub struct Detector {
 }
 
 impl Detector {
-    /// Loads a `.mpk` file, or a YOLOv5 `.pt` file.
+    /// Loads a `.mpk` file, or a `.pt` file.
     pub fn load(weights: impl AsRef<Path>, options: &DetectorOptions) -> Result<Self> {
         let path = weights.as_ref();
         let checkpoint = checkpoint::load(path)?;
-        let whole = checkpoint.architecture(path.display())?;
-        let architecture = whole.for_inference(false).unwrap_or(whole);
+        let architecture = for_inference(&checkpoint, path, options.nms_free)?.architecture;
         let request = Request { device: options.device.clone(), ..Request::default() };
         let model =
             Backend::open(&request, &checkpoint.spec, options.half, true)?.load(&architecture, &checkpoint.weights)?;
@@ -193,6 +199,28 @@ impl Detector {
         };
         found.iter().map(describe).collect()
     }
+}
+
+/// A model without what only training needs.
+pub struct Deployed {
+    pub architecture: Architecture,
+    pub usage: Usage,
+    /// Whether its head is the one-to-one head.
+    pub nms_free: bool,
+}
+
+/// `path` names the checkpoint in messages.
+pub fn for_inference(checkpoint: &Checkpoint, path: &Path, nms_free: bool) -> Result<Deployed> {
+    let whole = checkpoint.architecture(path.display())?;
+    let one_to_one = nms_free.then(|| whole.for_inference(true)).flatten();
+    if nms_free && one_to_one.is_none() {
+        tracing::warn!("--nms-free is ignored: {} has no one-to-one head, as YOLO26 has", path.display());
+    }
+    let nms_free = one_to_one.is_some();
+    // The threshold was found for the other head.
+    let usage = Usage { conf_thres: checkpoint.usage.conf_thres.filter(|_| !nms_free), ..checkpoint.usage.clone() };
+    let architecture = one_to_one.or_else(|| whole.for_inference(false)).unwrap_or(whole);
+    Ok(Deployed { architecture, usage, nms_free })
 }
 
 /// `imgsz`, rounded up to a side that the model takes.

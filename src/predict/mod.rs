@@ -14,7 +14,7 @@ pub mod sources;
 mod video;
 
 pub use backend::Backend;
-pub use detector::{Detection, Detector, DetectorOptions, fit_image_size};
+pub use detector::{Deployed, Detection, Detector, DetectorOptions, fit_image_size, for_inference};
 pub use finder::Finder;
 pub use labels::LabelFolder;
 pub use model::{Model, Output};

@@ -138,7 +138,7 @@ impl Run<'_> {
             device: ranks + &devices.join("; "),
             dataset: self.feed.describe(&self.settings.data, names.len()),
             warnings: self.feed.warnings.clone(),
-            model: format!("{}: {}", origin.display(), Summary::of(graph)),
+            model: format!("{}: {}", origin.display(), Summary::of(graph).at(self.settings.imgsz)),
             command: Vec::new(),
             names: names.clone(),
         })
@@ -169,13 +169,25 @@ impl Run<'_> {
             Error::failed(format!("{}: not saved, because it would not resume: {cause}", path.display()))
         })?;
         let Network { model: Architecture { spec, .. }, names, .. } = &self.network;
-        folder.replace(&file, checkpoint::writer(&path, spec, names, &state.ema, Some((state, &progress)))?)
+        folder.replace(
+            &file,
+            checkpoint::writer(&path, (spec, names, &self.usage(None)), &state.ema, Some((state, &progress)))?,
+        )
+    }
+
+    fn usage(&self, conf_thres: Option<f32>) -> checkpoint::Usage {
+        let Settings { imgsz, single_cls, data, .. } = &self.settings;
+        let data = data.to_str().map(PathBuf::from);
+        checkpoint::Usage { imgsz: Some(*imgsz), data, single_cls: *single_cls, conf_thres }
     }
 
     /// Writes `weights/best.mpk` without a training state.
-    pub fn save_stripped(&self, folder: &RunFolder, weights: &Weights) -> Result<()> {
+    pub fn save_stripped(&self, folder: &RunFolder, weights: &Weights, conf_thres: Option<f32>) -> Result<()> {
         let (file, Network { model: Architecture { spec, .. }, names, .. }) = (checkpoint_file("best"), &self.network);
-        folder.replace(&file, checkpoint::writer(&folder.path().join(&file), spec, names, weights, None)?)
+        folder.replace(
+            &file,
+            checkpoint::writer(&folder.path().join(&file), (spec, names, &self.usage(conf_thres)), weights, None)?,
+        )
     }
 
     /// Adds the command that resumes the run, if there is a checkpoint to resume.

@@ -52,7 +52,7 @@ pub fn final_report(
                 record.kept_epoch = record.rows.len().checked_sub(1);
             }
         }
-        run.save_stripped(folder, &weights)?;
+        run.save_stripped(folder, &weights, None)?;
         weights = checkpoint::load(&best)?.weights;
         crate::net::params::check_weights(&run.network.graph, &weights, best.display())?;
     }
@@ -71,6 +71,9 @@ pub fn final_report(
         Some(folder) => job.conclude(findings, folder, &outputs),
         None => Ok(job.summarize(findings)),
     })?;
+    if let Some((folder, delivery)) = folder.held().zip(results.delivery.as_ref().filter(|it| it.is_best)) {
+        run.save_stripped(folder, &weights, Some(delivery.confidence as f32))?;
+    }
     if let Some(path) = folder.writable() {
         report::print_validation(&results, true);
         let training = Training { kept_epoch: record.kept_epoch, ..training };

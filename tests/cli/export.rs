@@ -32,6 +32,45 @@ fn the_output_may_be_a_new_folder_or_a_name_that_implies_the_format() {
 }
 
 #[test]
+fn half_halves_the_file_and_nms_takes_its_thresholds() {
+    let scratch = with_weights();
+    let export = |flags: &str| {
+        let flags: Vec<_> = flags.split(' ').collect();
+        let outcome = scratch.run(&[&["export", "--weights", "my run/best.mpk", "--imgsz", "96"], &flags[..]].concat());
+        (outcome.succeeded().stdout, scratch.path("my run/best.onnx").metadata().unwrap().len())
+    };
+    let ((stdout, whole), (_, half)) = (export("--nms --topk-all 7 --conf 0.5"), export("--nms --half"));
+    assert!(stdout.contains("NMS at confidence 0.5 and IoU 0.45, for up to 7 detections"), "{stdout}");
+    assert!(10 * half < 6 * whole && holds(&scratch, "my run/best.onnx", "NonMaxSuppression"), "{half} of {whole}");
+}
+
+#[test]
+fn an_exported_file_is_not_called_damaged() {
+    let scratch = with_weights();
+    for (file, what) in [("a.onnx", "this is an ONNX file"), ("a.safetensors", "this is a safetensors file")] {
+        scratch.run(&["export", "--weights", "my run/best.mpk", "--output", file]).succeeded();
+        scratch.run(&["val", "--weights", file, "--device", "cpu"]).failed(2, &[what]);
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_shared), ignore = "needs ../shared")]
+fn ultralytics_models_keep_their_size_and_their_description_replaces_no_file_of_the_users() {
+    let scratch = Scratch::new();
+    let weights = crate::support::shared("weights/yolo26l-narrow.pt");
+    let export = |flags: &[&str]| scratch.run(&[&["export", "--weights", weights.to_str().unwrap()], flags].concat());
+    let stdout = export(&["--output", "a.onnx", "--nms-free"]).succeeded().stdout;
+    assert!(stdout.contains("input 1x3x160x160, the one-to-one head"), "{stdout}");
+    for _ in 0..2 {
+        export(&["--output", "a.safetensors"]).succeeded();
+    }
+    assert!(scratch.read("a.yaml").contains("end2end: true"));
+    scratch.write("data.yaml", "kept");
+    export(&["--output", "data.safetensors"]).failed(2, &["data.yaml", "would replace"]);
+    assert_eq!(scratch.read("data.yaml"), "kept");
+}
+
+#[test]
 fn slips_are_refused_and_replace_nothing() {
     let scratch = Scratch::new();
     for name in ["best.mpk", "model.bin"] {

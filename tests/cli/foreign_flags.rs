@@ -15,8 +15,8 @@ fn each_flag_without_a_meaning_here_says_why() {
         ("detect --source set/images --device cpu --nosave", "--data d.yaml --visualize --update --dnn"),
         (
             "export",
-            "--data d.yaml --device 0 --half --inplace --keras --optimize --int8 --simplify --verbose --workspace 4 \
-             --nms --agnostic-nms --topk-per-class 9 --topk-all 9 --iou-thres 0.4 --conf-thres 0.2",
+            "--data d.yaml --device 0 --inplace --keras --optimize --int8 --simplify --verbose --workspace 4 \
+             --agnostic-nms --topk-per-class 9 --max-det 9 --iou-thres 0.4 --conf-thres 0.2",
         ),
     ];
     for (command, flags) in cases {

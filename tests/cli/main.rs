@@ -23,6 +23,7 @@ mod promises;
 mod provenance;
 #[cfg(all(target_os = "linux", feature = "mpi"))]
 mod ranks;
+mod remembering;
 mod reports;
 #[cfg(unix)]
 mod running;
@@ -31,3 +32,5 @@ mod streams;
 mod support;
 mod trained;
 mod training;
+mod ultralytics_models;
+mod workflow;

@@ -35,7 +35,13 @@ fn weights(start: f32) -> Weights {
 
 fn finished() -> Checkpoint {
     let spec = crate::families::read_spec(&serde_yaml::from_str(SPEC).unwrap(), None, "the test's model").unwrap();
-    Checkpoint { spec, names: vec!["cat".into(), "犬".into()], weights: weights(1.0), training: None }
+    Checkpoint {
+        spec,
+        names: vec!["cat".into(), "犬".into()],
+        weights: weights(1.0),
+        usage: Default::default(),
+        training: None,
+    }
 }
 
 fn resumable() -> Checkpoint {
@@ -55,10 +61,10 @@ fn resumable() -> Checkpoint {
 }
 
 fn encode(checkpoint: &Checkpoint) -> Vec<u8> {
-    let Checkpoint { spec, names, weights, training } = checkpoint;
+    let Checkpoint { spec, names, weights, usage, training } = checkpoint;
     let training = training.as_ref().map(|training| (&training.state, &training.progress));
     let mut bytes = Vec::new();
-    super::mpk::Contents::new(spec, names, weights, training).unwrap().write(&mut bytes).unwrap();
+    super::mpk::Contents::new((spec, names, usage), weights, training).unwrap().write(&mut bytes).unwrap();
     bytes
 }
 

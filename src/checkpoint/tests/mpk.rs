@@ -85,8 +85,8 @@ fn a_non_finite_weight_never_replaces_a_checkpoint() {
 
 #[test]
 fn a_full_disk_is_reported_as_such() {
-    let Checkpoint { spec, names, weights, .. } = finished();
-    let contents = super::super::mpk::Contents::new(&spec, &names, &weights, None).unwrap();
+    let Checkpoint { spec, names, weights, usage, .. } = finished();
+    let contents = super::super::mpk::Contents::new((&spec, &names, &usage), &weights, None).unwrap();
     let error = contents.write(&mut &mut [0; 500][..]).unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::WriteZero);
 }
@@ -115,7 +115,11 @@ fn what_would_not_load_is_not_saved() {
     assert!(load(&path).unwrap().training.is_some());
 
     let (checkpoint, bytes) = (finished(), encode(&finished()).len() as u64);
-    let contents =
-        super::super::mpk::Contents::new(&checkpoint.spec, &checkpoint.names, &checkpoint.weights, None).unwrap();
+    let contents = super::super::mpk::Contents::new(
+        (&checkpoint.spec, &checkpoint.names, &checkpoint.usage),
+        &checkpoint.weights,
+        None,
+    )
+    .unwrap();
     assert_eq!([bytes, bytes - 1].map(|limit| contents.check_limits(limit).is_ok()), [true, false]);
 }

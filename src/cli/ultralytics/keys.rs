@@ -149,8 +149,10 @@ pub const KEYS: &[Key] = &[
     key("augment", INFERENCE, If("--augment")),
     key("agnostic_nms", &[Predict], If("--agnostic-nms")),
     key("agnostic_nms", &[Val], Lacking("false", "single_cls=True measures without regard to class")),
-    key("nms", RUNS, Lacking("true", "detections always go through NMS")),
-    key("end2end", ALL, Lacking("false", "detections always go through NMS")),
+    key("nms", &[Train], Lacking("true", "training validates with NMS; run `val nms=False` afterwards")),
+    key("nms", INFERENCE, Convert(nms)),
+    key("end2end", &[Train], Lacking("false", "training validates with NMS; run `val nms=False` afterwards")),
+    key("end2end", DEPLOYED, If("--nms-free")),
     key("save_json", DATASET, If("--save-json")),
     key("save_txt", INFERENCE, If("--save-txt")),
     key("save_conf", INFERENCE, If("--save-conf")),
@@ -173,7 +175,9 @@ pub const KEYS: &[Key] = &[
     key("format", &[Export], Tuned("--format", "torchscript")),
     key("opset", &[Export], Value("--opset")),
     key("dynamic", &[Export], If("--dynamic")),
-    key("nms", &[Export], If("--nms")),
+    key("nms", &[Export], Convert(exported_nms)),
+    key("max_det", &[Export], Tuned("--max-det", "300")),
+    key("agnostic_nms", &[Export], If("--agnostic-nms")),
     key("simplify", &[Export], Moot),
     key("int8", &[Export], If("--int8")),
     key("keras", &[Export], Lacking("false", NOT_WRITTEN)),
@@ -246,6 +250,16 @@ fn cache(entry: &Entry) -> Result<Vec<String>> {
 fn multi_scale(entry: &Entry) -> Result<Vec<String>> {
     let share = entry.switch().map_or(&*entry.value, |on| if on { "0.5" } else { "0" });
     Ok(if share.parse() == Ok(0.0) { Vec::new() } else { with_value("--multi-scale", share) })
+}
+
+/// False asks for the one-to-one head. Earlier versions wrote it into every file, and meant nothing by it.
+fn nms(entry: &Entry) -> Result<Vec<String>> {
+    let wanted = entry.switch().ok_or_else(|| entry.fault("use True, False or None"))?;
+    Ok(Vec::from_iter((!wanted && !entry.is_from_file()).then(|| "--nms-free".to_owned())))
+}
+
+fn exported_nms(entry: &Entry) -> Result<Vec<String>> {
+    if entry.switch() == Some(true) { Ok(vec!["--nms".to_owned()]) } else { nms(entry) }
 }
 
 fn quantize(entry: &Entry) -> Result<Vec<String>> {

@@ -2,7 +2,7 @@
 
 use super::decode::Points;
 use crate::onnx::protobuf::{Attribute, FLOAT};
-use crate::onnx::{Interface, Sides, Writer};
+use crate::onnx::{Interface, Layout, Sides, Writer};
 
 /// The rows that the one-to-one head gives.
 const MOST_ROWS: usize = 300;
@@ -31,7 +31,7 @@ pub fn decode(points: Points, writer: &mut Writer, outputs: &[String]) -> Interf
         Sides::Fixed([batch, height, width]) => {
             (batch, height, width, Some(points.strides.iter().map(|it| height / it * (width / it)).sum::<usize>()))
         }
-        Sides::Dynamic => (1, 640, 640, None),
+        Sides::Dynamic => (1, writer.usual_size[0], writer.usual_size[1], None),
     };
     let shape = if points.one_to_one {
         let rows = count.map_or(MOST_ROWS, |count| count.min(MOST_ROWS));
@@ -41,7 +41,9 @@ pub fn decode(points: Points, writer: &mut Writer, outputs: &[String]) -> Interf
         writer.concat(&[boxes, scores], 1);
         vec![(4 + classes).into(), count.map_or("anchors".into(), Into::into)]
     };
+    let layout = if points.one_to_one { Layout::Detections } else { Layout::Columns };
     let python = |truth: bool| if truth { "True" } else { "False" };
+    let nms = if writer.has_nms { ", 'nms': True" } else { "" };
     let metadata = vec![
         ("task", "detect".into()),
         ("head", "Detect".into()),
@@ -49,9 +51,12 @@ pub fn decode(points: Points, writer: &mut Writer, outputs: &[String]) -> Interf
         ("imgsz", format!("[{height}, {width}]")),
         ("channels", "3".into()),
         ("end2end", python(points.one_to_one).into()),
-        ("args", format!("{{'batch': {batch}, 'dynamic': {}, 'opset': {}}}", python(count.is_none()), writer.opset)),
+        (
+            "args",
+            format!("{{'batch': {batch}, 'dynamic': {}, 'opset': {}{nms}}}", python(count.is_none()), writer.opset),
+        ),
     ];
-    Interface { title: "main_graph", output: "output0", shape, metadata }
+    Interface { title: "main_graph", output: "output0", layout, shape, metadata }
 }
 
 /// From `[batch, 4 * bins, point]` to the mean of each side's softmax.

@@ -2,7 +2,7 @@
 
 use super::decode::AnchorDecoder;
 use crate::onnx::protobuf::{Attribute, signed};
-use crate::onnx::{Interface, Sides, Writer};
+use crate::onnx::{Interface, Layout, Sides, Writer};
 
 pub fn decode(decoder: &AnchorDecoder, writer: &mut Writer, outputs: &[String]) -> Interface {
     let levels: Vec<_> =
@@ -15,7 +15,13 @@ pub fn decode(decoder: &AnchorDecoder, writer: &mut Writer, outputs: &[String]) 
         }
         Sides::Dynamic => "anchors".into(),
     };
-    Interface { title: "yolov5", output: "output0", shape: vec![rows, decoder.fields.into()], metadata: Vec::new() }
+    Interface {
+        title: "yolov5",
+        output: "output0",
+        layout: Layout::Rows,
+        shape: vec![rows, decoder.fields.into()],
+        metadata: Vec::new(),
+    }
 }
 
 /// From a head's logits to `[batch, anchor * y * x, 5 + nc]`.

@@ -15,6 +15,11 @@ pub struct Window {
 
 impl Window {
     pub fn open() -> Self {
+        // The player would draw to nowhere, without a word.
+        let is_set = |name| std::env::var_os(name).is_some();
+        if cfg!(target_os = "linux") && !["DISPLAY", "WAYLAND_DISPLAY"].into_iter().any(is_set) {
+            tracing::warn!("--view-img may show nothing, since neither DISPLAY nor WAYLAND_DISPLAY is set");
+        }
         let player = Process::play(|command| {
             // At this rate no frame waits for its time, and the player takes a frame to show before it has a second.
             command.args("-f image2pipe -framerate 1000 -probesize 32 -analyzeduration 0 -vcodec ppm".split(' '));

@@ -16,6 +16,8 @@ use crate::files::atomic;
 /// Settings that say only where a run is.
 const PLACES: [&str; 4] = ["name", "project", "exist_ok", "save_dir"];
 
+const SETTINGS: &str = "Settings that differ";
+
 #[derive(serde::Serialize)]
 pub struct Comparison {
     runs: Vec<RunRecord>,
@@ -79,7 +81,7 @@ impl Comparison {
         let tables: [Table; 3] = [
             ("Figures", figures.collect()),
             ("mAP50-95 by class", by_run("Class").chain(classes).collect()),
-            ("Settings that differ", by_run("Setting").chain(settings).collect()),
+            (SETTINGS, by_run("Setting").chain(settings).collect()),
         ];
         tables.into_iter().filter(|(_, rows)| rows.len() > 1).collect()
     }
@@ -109,7 +111,11 @@ impl Comparison {
         let curves = curves.flatten().map(|png| markup::image("png", &png, "Each run's figures by epoch", ""));
         let table = |(title, rows): &Table| {
             let cells = |tag: &str, row: &[String]| -> String {
-                row.iter().map(|cell| format!("<{tag} class=\"name\">{}</{tag}>", markup::text(cell))).collect()
+                let style = |column| if column == 0 || *title == SETTINGS { "name" } else { "" };
+                let cell = |(column, cell): (usize, &String)| {
+                    format!("<{tag} class=\"{}\">{}</{tag}>", style(column), markup::text(cell))
+                };
+                row.iter().enumerate().map(cell).collect()
             };
             let body: String = rows[1..].iter().map(|row| format!("<tr>{}</tr>\n", cells("td", row))).collect();
             markup::section(title, &markup::table(&cells("th", &rows[0]), &body))
