@@ -11,7 +11,7 @@ use crate::net::weights::{HostTensor, Weights};
 // Burn stores tensors in the host's byte order, and a checkpoint must open on any host.
 const _: () = assert!(cfg!(target_endian = "little"));
 
-/// BatchNorm's parameters: YOLOv5's name, then Burn's.
+/// BatchNorm's parameters: PyTorch's name, then Burn's.
 const RENAMED: [(&str, &str); 2] = [(".bn.weight", ".bn.gamma"), (".bn.bias", ".bn.beta")];
 
 /// The most parts of a name. The maps around a record and within a tensor take the other levels.

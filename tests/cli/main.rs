@@ -5,6 +5,7 @@ mod comparing;
 mod datasets;
 mod devices;
 mod downloads;
+mod engines;
 mod export;
 mod folders;
 mod foreign_flags;
@@ -12,6 +13,7 @@ mod harness;
 #[cfg(unix)]
 mod interruptions;
 mod labelling;
+mod layers;
 mod layouts;
 mod library;
 #[cfg(unix)]
