@@ -31,6 +31,8 @@ pub struct Recipe {
     pub close_mosaic: usize,
     pub keep_classes: bool,
 
+    /// The loss heeds `--label-smoothing`.
+    pub smooths_labels: bool,
     pub warmup: Warmup,
     /// After the warm-up, each epoch trains at the rate that the formula gives for the one before.
     pub rate_lags: bool,

@@ -49,7 +49,8 @@ pub fn update<L: ?Sized>(
                     step.adam(values, gradient, moments, state.steps, adam == Optimizer::AdamW);
                 }
                 Optimizer::MuSgd => {
-                    let step = Step { lr: lr * boost, ..step };
+                    // The boost is on the rate that all groups share, not on the biases' head start in the warm-up.
+                    let step = Step { lr: lr + (boost - 1.0) * update.lr[1], ..step };
                     if *role == Role::Filter {
                         step.muon(values, gradient, or_zeros(&mut state.second_moment, name, shape), shape[0]);
                     }

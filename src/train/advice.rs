@@ -84,6 +84,9 @@ pub fn before_training(run: &Run, cursor: &Cursor) {
     if settings.mosaic_ends(cursor.epochs) == Some(0) && settings.hyp["mosaic"] > 0.0 && settings.time.is_none() {
         tracing::info!("No epoch has mosaic, since --close-mosaic is {}", settings.close_mosaic);
     }
+    if settings.label_smoothing > 0.0 && !run.recipe.smooths_labels {
+        tracing::warn!("--label-smoothing is ignored, because the loss of {} has none", run.recipe.title);
+    }
     if settings.sync_bn && run.context.ranks.count == 1 {
         tracing::warn!("--sync-bn does nothing with a single rank");
     }

@@ -9,6 +9,7 @@ mod backend;
 #[cfg(target_os = "linux")]
 mod binding;
 mod changes;
+mod classes;
 mod context;
 mod digests;
 mod epochs;
@@ -21,6 +22,7 @@ mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod on_burn;
+mod origin;
 mod phases;
 mod progress;
 mod provenance;

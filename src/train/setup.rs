@@ -1,6 +1,5 @@
 //! From settings to a run that is ready for its first step. All bad input is found here.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::ScopedJoinHandle;
 
@@ -11,21 +10,19 @@ use super::digests::Digests;
 use super::feed::Feed;
 use super::memory::{Need, Room, address_space};
 use super::on_burn::OnBurn;
+use super::origin::Origin;
 use super::progress::{Cursor, Record, Snapshot};
 use super::run::{Folder, Network, Ready, Run};
 use super::schedule::choose_optimizer;
-use super::settings::{DEFAULT_GRAPH, Settings, optimizer_name};
-use crate::checkpoint::{self, Checkpoint};
+use super::settings::{Settings, optimizer_name};
 use crate::compute::{Compute, EngineKind};
 use crate::data::{Claims, DataConfig, Dataset, Division, ScanOptions, Task};
 use crate::device::Request;
 use crate::error::{Error, Result};
-use crate::families::{self, Anchors, Architecture, Recipe, Spec};
+use crate::families::{Architecture, Recipe};
 use crate::files::run_folder::RunFolder;
 use crate::net::engine::State;
 use crate::net::graph::Graph;
-use crate::net::params::fresh_weights;
-use crate::net::weights::Weights;
 use crate::report::{self, Bar};
 
 pub fn new_run<'a>(context: Context<'a>, changes: &Changes) -> Result<Ready<'a>> {
@@ -36,98 +33,6 @@ pub fn new_run<'a>(context: Context<'a>, changes: &Changes) -> Result<Ready<'a>>
     inputs.keep_split(context, &folder, &mut ready.run.settings)?;
     ready.run.folder = Some(folder);
     Ok(ready)
-}
-
-/// What a new model is made from.
-pub struct Origin {
-    spec: Spec,
-    spec_file: PathBuf,
-    pub recipe: Recipe,
-    pretrained: Option<(Checkpoint, PathBuf)>,
-}
-
-impl Origin {
-    /// Also gives the settings, since their defaults are those of the model's family.
-    fn load(context: Context, changes: &Changes) -> Result<(Self, Settings)> {
-        let Settings { cfg, mut weights, .. } = changes.provisional()?;
-        let named = |path: &Path| !path.as_os_str().is_empty();
-        let described = named(&cfg).then(|| describe(context, &cfg)).transpose()?;
-        if let Some(spec) = described.as_ref().filter(|_| !changes.entries.contains_key("weights")) {
-            weights = families::recipe(spec).weights.into();
-        }
-        let file = named(&weights).then(|| context.host.weights_file(&weights)).transpose()?;
-        let pretrained =
-            file.map(|file| checkpoint::load_for_transfer(&file).map(|found| (found, file))).transpose()?;
-        let (spec, spec_file) = match (described, &pretrained) {
-            (Some(spec), _) => (spec, cfg),
-            (None, Some((checkpoint, file))) => (checkpoint.spec.clone(), file.clone()),
-            (None, None) => (families::load_spec(Path::new(DEFAULT_GRAPH))?, DEFAULT_GRAPH.into()),
-        };
-        let recipe = families::recipe(&spec);
-        let settings = changes.lay_over(&Settings::of(&recipe), &recipe)?;
-        Ok((Self { spec, spec_file, recipe, pretrained }, settings))
-    }
-
-    /// Makes the paths in `settings` lead to the same model from any working folder.
-    fn pin(&self, settings: &mut Settings) {
-        let absolute = |path: &Path| std::path::absolute(path).ok().filter(|path| path.to_str().is_some());
-        if settings.cfg.is_file() {
-            settings.cfg = absolute(&settings.cfg).unwrap_or_else(|| settings.cfg.clone());
-        }
-        if let Some((_, file)) = &self.pretrained {
-            let is_release = file.parent() != settings.weights.parent();
-            let pinned = if is_release { settings.weights.file_name().map(PathBuf::from) } else { absolute(file) };
-            settings.weights = pinned.unwrap_or_else(|| file.clone());
-        }
-    }
-
-    pub fn network(&self, settings: &Settings, names: &[String]) -> Result<Network> {
-        let mut spec = Spec { nc: names.len(), ..self.spec.clone() };
-        if let Some(count) = settings.hyp.anchors_per_level() {
-            spec.anchors = Some(Anchors::Count(count));
-        }
-        if let (Some((pretrained, _)), Ok(family)) = (&self.pretrained, spec.family())
-            && settings.cfg.as_os_str().is_empty()
-        {
-            family.keep_shapes(&mut spec, &pretrained.weights);
-        }
-        let model = Architecture::build(&spec, self.spec_file.display())?;
-        Ok(Network { model, names: names.to_vec(), origin: self.spec_file.clone() })
-    }
-
-    /// Whether the anchors come from the pretrained weights. Fails if they would come from nowhere.
-    fn gives_anchors(&self, settings: &Settings, network: &Network) -> Result<bool> {
-        let with_anchors = self.pretrained.is_some()
-            && settings.cfg.as_os_str().is_empty()
-            && settings.hyp.anchors_per_level().is_none();
-        if settings.noautoanchor && !with_anchors && matches!(network.spec.anchors, Some(Anchors::Count(_))) {
-            return Err(Error::input(
-                "`anchors` is only a count, which leaves the sizes to autoanchor; list them, or drop --noautoanchor",
-            ));
-        }
-        Ok(with_anchors)
-    }
-
-    fn weights(&self, settings: &Settings, network: &Network) -> Result<Weights> {
-        let mut weights = fresh_weights(&network.graph, settings.seed);
-        let with_anchors = self.gives_anchors(settings, network)?;
-        if let Some((pretrained, file)) = &self.pretrained {
-            let copied = network.transfer(&pretrained.weights, &mut weights, with_anchors);
-            tracing::info!("Transferred {copied}/{} items from {}", weights.len(), file.display());
-            if copied < weights.len() / 2 {
-                tracing::warn!("most of the model starts from scratch, because --cfg describes another than --weights");
-            }
-        }
-        Ok(weights)
-    }
-}
-
-/// The graph that `--cfg` names: a description, or that of a file of weights.
-fn describe(context: Context, cfg: &Path) -> Result<Spec> {
-    match cfg.extension().is_some_and(|ending| ending == "pt" || ending == "mpk") {
-        true => Ok(checkpoint::load_for_transfer(&context.host.weights_file(cfg)?)?.spec),
-        false => families::load_spec(cfg),
-    }
 }
 
 /// The device and the dataset, which take the longest to get.
@@ -156,9 +61,10 @@ impl Inputs {
         let updates = choose_optimizer(settings, images, self.dataset.names.len());
         let (optimizer, hyp) = (settings.optimizer, &settings.hyp);
         tracing::info!(
-            "Optimiser: {} at lr0 {}, chosen for a run of {updates} updates",
+            "Optimiser: {} at lr0 {}, chosen for a run of {updates} {}",
             optimizer_name(optimizer),
-            hyp["lr0"]
+            hyp["lr0"],
+            if updates == 1 { "update" } else { "updates" }
         );
         for name in ["lr0", "momentum", "warmup_bias_lr"] {
             if changes.hyp.gives(name) && given[name] != hyp[name] {
@@ -221,9 +127,15 @@ impl Inputs {
     ) -> Result<Ready<'a>> {
         let network = origin.network(&settings, &self.dataset.names)?;
         let run = self.assemble(context, settings, origin.recipe, network, feed, None)?;
-        let mut weights = origin.weights(&run.settings, &run.network)?;
+        let (mut weights, has_kept_classes) = origin.weights(&run.settings, &run.network)?;
         if !run.settings.noautoanchor {
+            let kept = has_kept_classes.then(|| weights.clone());
             run.network.head.fit(run.feed.split(), &run.loss_options(), run.settings.seed, &mut weights);
+            if kept.is_some_and(|kept| kept != weights) {
+                tracing::warn!(
+                    "the kept classes must learn their boxes again for the new anchors; --noautoanchor keeps the old ones"
+                );
+            }
         }
         let cursor = Cursor { epochs: run.settings.epochs, batches: run.feed.batches(), ..Cursor::default() };
         Ok(Ready { run, start: Snapshot { state: State::fresh(weights).into(), cursor }, record: Record::default() })

@@ -26,6 +26,7 @@ mod provenance;
 #[cfg(all(target_os = "linux", feature = "mpi"))]
 mod ranks;
 mod remembering;
+mod recipes;
 mod reports;
 #[cfg(unix)]
 mod running;

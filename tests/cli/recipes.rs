@@ -103,8 +103,14 @@ fn ultralytics_commands_train_validate_predict_and_export() {
     }
     run("train epoch=3").failed(2, &["the nearest is `epochs`"]);
 
-    scratch.write("args.yaml", format!("mode: train\n{}\ndata: set/data.yaml\nimgsz: 64\nname: train\nexist_ok: true\n\
-                                        epochs: 100\nmixup: 0.25\nplots: false\n", model.replace('=', ": ")));
+    scratch.write(
+        "args.yaml",
+        format!(
+            "mode: train\n{}\ndata: set/data.yaml\nimgsz: 64\nname: train\nexist_ok: true\n\
+                                        epochs: 100\nmixup: 0.25\nplots: false\n",
+            model.replace('=', ": ")
+        ),
+    );
     run("--config args.yaml --epochs 1 --device cpu").succeeded();
     assert!(scratch.read("runs/detect/train2/hyp.yaml").contains("mixup: 0.25"));
 }
@@ -115,7 +121,8 @@ fn classes_are_kept_by_name_by_default_or_on_request() {
         let scratch = Scratch::with_dataset();
         scratch.write("set/data.yaml", "train: images\nval: images\nnames: [cat, dog]\n");
         scratch.write("set/more.yaml", "train: images\nval: images\nnames: [bird, Dog, cat]\n");
-        let log = |flags: &str| scratch.run(&train(&words(&format!("--epochs 1 --noplots {flags}")))).succeeded().stderr;
+        let log =
+            |flags: &str| scratch.run(&train(&words(&format!("--epochs 1 --noplots {flags}")))).succeeded().stderr;
         log(&format!("--cfg {cfg}"));
         let again = "--data set/more.yaml --cfg= --weights runs/train/exp/weights/best.mpk";
         let (usual, other) = (log(again), log(&format!("{again} --keep-classes {}", !by_default)));

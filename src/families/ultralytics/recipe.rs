@@ -48,6 +48,7 @@ pub const RECIPE: Recipe = Recipe {
     cos_lr: false,
     close_mosaic: 10,
     keep_classes: true,
+    smooths_labels: false,
     warmup: Warmup::WithinRun,
     rate_lags: false,
     line_ends_in_last_epoch: false,

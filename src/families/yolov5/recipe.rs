@@ -56,6 +56,7 @@ pub const RECIPE: Recipe = Recipe {
     cos_lr: false,
     close_mosaic: 0,
     keep_classes: false,
+    smooths_labels: true,
     warmup: Warmup::AtLeast(100),
     rate_lags: true,
     line_ends_in_last_epoch: false,

@@ -201,7 +201,7 @@ fn step_kernel(
                 let decay = select(is_bias || is_gamma, 0.0, weight_decay);
                 let mut gradient = gradients[index] * splat(factor);
                 if comptime!(variant.muon) {
-                    lr *= boosts[index];
+                    lr += (boosts[index] - 1.0) * groups.weight_lr;
                     if !is_bias && !is_gamma {
                         value -= splat(lr * comptime!(engine::muon::RATE)) * directions[index - groups.biases_end];
                     }

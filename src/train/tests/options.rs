@@ -2,7 +2,7 @@
 
 use super::spy::{Seen, Spy};
 use super::{BATCHES, Lab};
-use crate::net::engine::Optimizer;
+use crate::net::engine::{Optimizer, State};
 
 /// A run with these settings, which must equal one that was stopped within its first epoch and resumed.
 fn resumable(lab: &Lab, name: &str, yaml: &str) -> Seen {
@@ -62,6 +62,39 @@ fn frozen_layers_keep_their_weights_but_not_their_statistics() {
         .map(|name| start[&format!("model.{name}")] != end[&format!("model.{name}")]);
     assert_eq!(moved, [false, false, true, true]);
     assert!(lab.train("all", "freeze: [99]", &Spy::idle()).unwrap_err().to_string().starts_with("--freeze"));
+}
+
+#[test]
+fn ultralytics_recipe_freezes_statistics_and_carries_gradients_over() {
+    let lab = Lab::new();
+    let seen = lab.watch("run", "cfg: yolov8n.yaml, epochs: 1, freeze: [2]");
+    let (start, end) = (&seen.engines[0].0.model, lab.last("run").0);
+    let moved = ["1.bn.running_mean", "2.cv1.bn.running_mean"].map(|name| format!("model.{name}"));
+    assert_eq!(moved.map(|name| start[&name] != end.model[&name]), [false, true]);
+    // Three batches are fewer than an update takes.
+    let has_gradients = |state: &State| state.gradients.values().flat_map(|it| &it.values).any(|&value| value != 0.0);
+    assert!(seen.updates.is_empty() && has_gradients(&end));
+    lab.watch("yolov5", "epochs: 2, batch_size: 1");
+    assert!(lab.last("yolov5").1.cursor.pending > 0 && !has_gradients(&lab.last("yolov5").0));
+}
+
+#[test]
+fn kept_classes_start_from_their_own_rows_of_the_head() {
+    let lab = Lab::new();
+    lab.watch("first", "epochs: 1");
+    let source = crate::checkpoint::load(&lab.checkpoint("first", "best")).unwrap();
+    let names = format!("[new, {}]", source.names.iter().rev().cloned().collect::<Vec<_>>().join(", "));
+    let more = lab.data.with_file_name("more.yaml");
+    std::fs::write(&more, format!("train: images/train\nval: images/val\nnames: {names}\n")).unwrap();
+    let (data, weights) = (more.display(), lab.checkpoint("first", "best"));
+    let biases = |keep: bool| {
+        let yaml =
+            format!("epochs: 1, cfg: '', data: '{data}', weights: '{}', keep_classes: {keep}", weights.display());
+        lab.watch("second", &yaml).engines[0].0.model["model.14.m.0.bias"].values[..9].to_vec()
+    };
+    let (old, fresh) = (&source.weights["model.14.m.0.bias"].values, biases(false));
+    assert_eq!(biases(true), [&old[..5], &[fresh[5], old[7], old[6], old[5]]].concat());
+    assert_ne!(fresh[..5], old[..5]);
 }
 
 #[test]
