@@ -25,8 +25,8 @@ mod promises;
 mod provenance;
 #[cfg(all(target_os = "linux", feature = "mpi"))]
 mod ranks;
-mod remembering;
 mod recipes;
+mod remembering;
 mod reports;
 #[cfg(unix)]
 mod running;

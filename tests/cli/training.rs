@@ -17,7 +17,7 @@ fn the_demonstration_learns_and_val_agrees_with_its_report() {
     let scratch = Scratch::new();
     let stderr = Outcome::of(scratch.command(&[]).env_remove("XDG_RUNTIME_DIR")).succeeded().stderr;
     assert!(!stderr.contains("error"), "{stderr}");
-    assert!(stderr.contains("First step done") && stderr.contains("--data path/to/data.yaml"), "{stderr}");
+    assert!(stderr.contains("First step done") && stderr.contains("--data path/to/photos"), "{stderr}");
     assert!(map50(&scratch, "runs/train/demo") > 0.8, "{stderr}");
 
     let printed = stderr.lines().find_map(|line| line.strip_prefix("  yolotrain val ")).unwrap();

@@ -18,13 +18,11 @@ pub fn run() -> Result<()> {
     let (report, best) = (outcome.folder.join("report.html"), best.to_string_lossy());
     tracing::info!(
         "\nOpen {} to see how it went. This model knows only those shapes; to measure it again:\n  {}\n\
-         For your own objects, describe your labelled photos in a data.yaml:\n  \
-         train: images/train\n  val: images/val\n  names: [cat, dog]\n\
-         Then check them, and train on them:\n  {}\n  {}",
+         For your own objects, check a folder of labelled photos or its data.yaml, and train on it:\n  {}\n  {}",
         report.display(),
         command_line(&["val", "--weights", &best, "--data", DEMO, "--imgsz", "96"]),
-        command_line(&["check", "--data", "path/to/data.yaml"]),
-        command_line(&["--data", "path/to/data.yaml", "--weights", "yolo11n.pt", "--epochs", "100"]),
+        command_line(&["check", "--data", "path/to/photos"]),
+        command_line(&["--data", "path/to/photos", "--weights", "yolo11n.pt", "--epochs", "100"]),
     );
     Ok(())
 }

@@ -203,7 +203,8 @@ pub struct Args {
 struct IgnoredArgs {
     #[arg(long, hide = true)]
     bucket: Option<String>,
-    #[arg(long, hide = true)]
+    // `--en` meant this before there was an `--engine`.
+    #[arg(long, alias = "en", hide = true)]
     entity: Option<String>,
     #[arg(long = "upload_dataset", hide = true, num_args = 0..=1, default_missing_value = "")]
     upload_dataset: Option<String>,
