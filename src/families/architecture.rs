@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::head::ClassRows;
 use super::layers::Layers;
-use super::{Head, Loss, LossOptions, Spec};
+use super::{Family, Head, Loss, LossOptions, Spec};
 use crate::error::{Error, Result};
 use crate::net::graph::Graph;
 use crate::net::params::Role;
@@ -27,6 +27,10 @@ impl Architecture {
             Ok(Self { spec: spec.clone(), graph, head })
         };
         build().map_err(|problem: String| Error::input(format!("{origin}: {problem}")))
+    }
+
+    pub fn family(&self) -> &'static dyn Family {
+        self.spec.family().expect("it was built by its family")
     }
 
     pub fn classes(&self) -> usize {
