@@ -1,4 +1,4 @@
-//! Trains YOLOv5 detectors on any GPU, and runs them.
+//! Trains YOLO detectors on any GPU, and runs them.
 //!
 //! [`train()`] takes the flags of the `yolotrain` program and reports to a callback. A [`Detector`] finds objects with
 //! the result. Log lines go to [`tracing`](https://docs.rs/tracing).
@@ -32,6 +32,7 @@ mod export;
 mod families;
 mod files;
 mod geometry;
+#[warn(clippy::match_wildcard_for_single_variants)]
 mod gpu;
 mod metrics;
 mod net;

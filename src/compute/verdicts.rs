@@ -10,6 +10,7 @@ use crate::device::{Api, Target};
 use crate::error::{Error, Result};
 use crate::files::{atomic, folders};
 use crate::gpu::runtime::build_id;
+use crate::net::chains::Fusions;
 use crate::net::engine::Optimizer;
 
 fn root() -> PathBuf {
@@ -43,6 +44,8 @@ pub struct Verdicts {
     device: PathBuf,
     /// Another build has other kernels.
     answers: PathBuf,
+    /// Those that models are built with here. None if the switch cannot be read, which building a model reports.
+    fusions: Option<Fusions>,
 }
 
 impl Verdicts {
@@ -51,11 +54,16 @@ impl Verdicts {
     }
 
     fn at(device: &Path) -> Self {
-        Self { device: device.into(), answers: device.join(build_id()) }
+        Self { device: device.into(), answers: device.join(build_id()), fusions: Fusions::allowed().ok() }
     }
 
     fn file(&self, question: &Question) -> PathBuf {
-        self.answers.join(name(&format!("{question:?}"))).with_extension("json")
+        let key = match question {
+            Question::Speed(_) | Question::Tiles(_) => format!("{question:?}"),
+            // A model runs other kernels when a fusion is off.
+            Question::Check(..) | Question::Examine(..) => format!("{question:?} {:?}", self.fusions),
+        };
+        self.answers.join(name(&key)).with_extension("json")
     }
 
     fn known(&self, question: &Question) -> Option<Answer> {
@@ -160,6 +168,21 @@ mod tests {
         assert_eq!([one.has_a_pass(), other.has_a_pass()], [false, true]);
         one.count_loss();
         assert_eq!([one.losses(), other.losses()], [1, 0]);
+    }
+
+    #[test]
+    fn a_check_is_remembered_only_for_the_same_fusions_and_a_timing_for_all() {
+        let folder = tempfile::tempdir().unwrap();
+        let without = |list| Verdicts { fusions: Fusions::without(list).ok(), ..Verdicts::at(folder.path()) };
+        let (training, speed) =
+            (check(Job::Training(Optimizer::Sgd)), Question::Speed(gpu::Path { mixed: true, matrix: true }));
+        without("stem").answer_in(true, &training, passed).unwrap();
+        without("stem").answer_in(true, &speed, || Ok(Answer::Speed(1e9))).unwrap();
+        for question in [training, check(Job::Inference)] {
+            let known = ["stem", "", "chains", "all"].map(|list| without(list).known(&question).is_some());
+            assert_eq!(known, [true, false, false, false]);
+        }
+        assert_eq!(without("").known(&speed), Some(Answer::Speed(1e9)));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! A network as every back end sees it: operations, parameters, and what an engine must do with them.
 //!
 //! Nothing here knows of YOLO. The `families` build graphs; `tensor`, `gpu` and `onnx` run or write them.
-#![warn(clippy::wildcard_enum_match_arm)]
+#![warn(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 pub mod activation;
 pub mod batch;

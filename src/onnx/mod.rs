@@ -1,5 +1,5 @@
 //! Writes a graph as an ONNX file, with the names that PyTorch's exporter would give. NPU tool chains go by those.
-#![warn(clippy::wildcard_enum_match_arm)]
+#![warn(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 mod half;
 mod nms;

@@ -1,7 +1,7 @@
 //! The engine in Burn tensors with burn-autodiff, on any Burn device, and inference on the CPU.
 //!
 //! On Flex it runs our CPU `kernels`. Elsewhere it runs only Burn's own operations, as a second opinion on ours.
-#![warn(clippy::wildcard_enum_match_arm)]
+#![warn(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 mod engine;
 mod inference;

@@ -1,4 +1,5 @@
 //! The optimiser, and its learning rate, momentum, accumulation and EMA decay at any point of a run, as pure arithmetic.
+#![warn(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 use std::f64::consts::PI;
 
