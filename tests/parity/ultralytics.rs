@@ -39,7 +39,7 @@ fn logits(file: &Recorded) -> Vec<Vec<Logits>> {
             let name = format!("{}raw.{}", heads(file)[index / 6], ["boxes", "scores"][index % 2]);
             let HostTensor { shape, values } = &file.tensors[&name];
             let (height, width) = (file.batch.images.height / stride, file.batch.images.width / stride);
-            let first: usize = (0..index % 6 / 2).map(|level| height * width << (2 * (level + 1))).sum();
+            let first: usize = (0..index % 6 / 2).map(|level| (height * width) << (2 * (level + 1))).sum();
             let value = |at: usize| values[(image * shape[1] + at % shape[1]) * shape[2] + first + at / shape[1]];
             Logits { height, width, values: (0..height * width * shape[1]).map(value).collect() }
         };

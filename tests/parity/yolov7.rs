@@ -46,12 +46,10 @@ fn options(gains: &Value, classes: usize) -> LossOptions {
 
 fn check_forward(file: &Recorded, backend: &Backend) {
     let found = backend.forward(&file.model.graph, &file.weights).forward(&file.batch.images).unwrap();
+    let of_both_images = |level: usize| [0, 1].map(|image| &found[image][level].values[..]).concat();
     for level in 0..3 {
         let raw = &file.tensors[&format!("raw.{level}")];
-        let error = largest_error(
-            &[0, 1].map(|image| &found[image][level].values[..]).concat(),
-            &rearranged(raw, raw.shape[2], raw.shape[4]),
-        );
+        let error = largest_error(&of_both_images(level), &rearranged(raw, raw.shape[2], raw.shape[4]));
         assert!(
             error <= if backend.is_mixed() { 0.25 } else { 5e-4 },
             "{} on {backend}: logits are off by {error}",

@@ -81,7 +81,7 @@ fn flags(mode: Mode, mut entries: Vec<Entry>, ours: &[String]) -> Result<Vec<Str
             flags.extend(entry_flags(mode, &entry)?);
         } else if mode != Mode::Train {
             entry.warn_if_typed(&format!("`{}` has no use for it", mode.name()));
-        } else if !entry.is_none() && !(entry.is_from_file() && is_usual(&entry)) {
+        } else if !(entry.is_none() || entry.is_from_file() && is_usual(&entry)) {
             hyp.push(format!("{key}={}", entry.value));
         }
     }
