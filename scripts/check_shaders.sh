@@ -5,7 +5,7 @@
 set -euo pipefail
 [ $# -ge 1 ] || { echo "usage: $0 PROGRAM [MODEL...]" >&2 && exit 2; }
 program="$(realpath "$1")" models=("${@:2}")
-[ ${#models[@]} -gt 0 ] || models=(yolov5n)
+[ ${#models[@]} -gt 0 ] || models=(yolov5n yolov8n yolo11n yolo26n yolov7-tiny)
 cd "$(dirname "$0")/.."
 source scripts/tools.sh
 

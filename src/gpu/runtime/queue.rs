@@ -18,6 +18,8 @@ pub struct Queue {
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
     pub seconds: f64,
+    /// The shortest time, which other programs' work disturbs least.
+    pub fastest: f64,
     pub launches: usize,
 }
 
@@ -115,6 +117,7 @@ impl Queue {
         let samples = samples.min(LONGEST.div_duration_f64(first) as usize);
         let mut times = (0..samples).map(|_| replay(&recording)).collect::<Result<Vec<_>>>()?;
         times.sort();
-        Ok(Timing { seconds: times.get(samples / 2).unwrap_or(&first).as_secs_f64() / repeats as f64, launches })
+        let seconds = |rank: usize| times.get(rank).unwrap_or(&first).as_secs_f64() / repeats as f64;
+        Ok(Timing { seconds: seconds(samples / 2), fastest: seconds(0), launches })
     }
 }

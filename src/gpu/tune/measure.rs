@@ -61,7 +61,7 @@ fn time(queue: &Queue, product: Product, tiles: &[Tile]) -> Result<Vec<f64>> {
     let seconds = |&tile: &Tile| {
         let floats = if product.pass == Pass::WeightGradient { scratch_floats(product, tile) } else { 0 };
         let scratch = queue.allocate(4 * floats)?;
-        Ok(queue.time(3, |gpu| launch(gpu, product, tile, [&x, &y, &weights, &scratch]))?.seconds)
+        Ok(queue.time(3, |gpu| launch(gpu, product, tile, [&x, &y, &weights, &scratch]))?.fastest)
     };
     tiles.iter().map(seconds).collect()
 }
