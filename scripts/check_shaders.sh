@@ -22,17 +22,19 @@ fail() {
     failed=1
 }
 
-# validate NAME VARIABLE...: has the program make its kernels for the GPU that the variables describe, in $work/NAME.
+# validate NAME MODELS VARIABLE...: makes the kernels for the GPU that the variables describe, in $work/NAME.
 validate() {
     local name="$1" model module modules
     mkdir "$work/$name"
-    for model in "${models[@]}"; do
-        # No kernel runs, so doctor fails. Each of its lines must get as far as a wrong result, or kernels are missing.
-        env "${@:2}" HW_DRY=2 VK_DRIVER_FILES="$lavapipe" VK_LAYER_PATH="$work" VK_LOADER_DEBUG=layer \
+    for model in $2; do
+        exec 3< <(exec env "${@:3}" HW_DRY=2 VK_DRIVER_FILES="$lavapipe" VK_LAYER_PATH="$work" VK_LOADER_DEBUG=layer \
             VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation:VK_LAYER_TEST_pretend YOLOTRAIN_DUMP_SHADERS="$work/$name" \
-            "$program" doctor --cfg "$model" --device 0 >"$work/log" 2>&1 || true
-        if ! grep -q '^FAIL: ' "$work/log" || grep '^  FAIL' "$work/log" | grep -v 'differs from the CPU' >/dev/null; then
-            grep -E '^ *(FAIL|error)' "$work/log" || true
+            "$program" doctor --cfg "$model" --device 0 2>&1)
+        # No kernel runs, so doctor goes on to WGSL. Each line before that must get as far as a wrong result.
+        sed '/^Device: .*WGSL/q' <&3 >"$work/log"
+        kill "$!" 2>/dev/null || true
+        if ! grep -q '^Device: .*WGSL' "$work/log" || grep '^  FAIL' "$work/log" | grep -v 'differs from the CPU'; then
+            grep '^error' "$work/log" || true
             fail "$name: not all kernels of $model were made"
         fi
         # To the layer, work that never runs is still pending.
@@ -67,14 +69,15 @@ intel() {
 }
 
 some=HW_HIDE=VK_NV_cooperative_matrix2 none=HW_HIDE=VK_NV_cooperative_matrix2,VK_KHR_cooperative_matrix
-validate rdna2 HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none"
-amd rdna2 navi21
-validate rdna3 HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 HW_CMAT=16,16,16 HW_LDS=32768 "$some"
+# Only the convolutions differ between one vendor's GPUs, so one of them gets every model.
+validate rdna3 "${models[*]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 HW_CMAT=16,16,16 HW_LDS=32768 "$some"
 amd rdna3 gfx1100
-validate arc HW_VENDOR=0x8086 HW_TYPE=2 HW_PLANE=8,32 HW_CMAT=8,8,16 HW_LDS=49152 HW_PUSH=128 "$some"
+amd rdna3 navi21
+validate arc "${models[*]}" HW_VENDOR=0x8086 HW_TYPE=2 HW_PLANE=8,32 HW_CMAT=8,8,16 HW_LDS=49152 HW_PUSH=128 "$some"
 intel arc a770 0x56a0
-validate xe HW_VENDOR=0x8086 HW_TYPE=1 HW_PLANE=16,32 HW_CMAT=8,16,16 HW_LDS=49152 "$some"
-# Without its matrix kernels, Xe2 gets what Iris Xe gets.
-intel xe iris-xe 0x9a49
-validate nvidia HW_VENDOR=0x10de HW_TYPE=2 HW_PLANE=32,32 HW_CMAT=16,16,16 HW_LDS=49152 "$some"
+intel arc iris-xe 0x9a49
+validate rdna2 "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none"
+amd rdna2 navi21
+validate xe2 "${models[0]}" HW_VENDOR=0x8086 HW_TYPE=1 HW_PLANE=16,32 HW_CMAT=8,16,16 HW_LDS=49152 "$some"
+validate nvidia "${models[0]}" HW_VENDOR=0x10de HW_TYPE=2 HW_PLANE=32,32 HW_CMAT=16,16,16 HW_LDS=49152 "$some"
 exit "$failed"

@@ -132,9 +132,12 @@ impl Drop for Child {
     fn drop(&mut self) {
         // At the end of its input the child exits by itself, which lets its driver save the compiled shaders.
         drop(self.process.stdin.take());
-        let _ = self.replies.recv_timeout(Duration::from_secs(2));
+        let has_ended = self.replies.recv_timeout(Duration::from_secs(2)) == Err(RecvTimeoutError::Disconnected);
         let _ = self.process.kill();
-        let _ = self.process.try_wait();
+        // One that hangs inside a driver may not even die.
+        if has_ended {
+            let _ = self.process.wait();
+        }
     }
 }
 
