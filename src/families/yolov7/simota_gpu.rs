@@ -216,7 +216,8 @@ fn rank_kernel<F: Float>(
                 let (overlap, cost) =
                     judge(logits, biases, labels, candidates, other, own.start, image, own.anchor, cells, head);
                 offer(&mut by_overlap, overlap, other as u32, MOST_PICKS);
-                offer(&mut by_cost, -cost, other as u32, MOST_PICKS);
+                // Without the `max`, Windows' FXC folds the minus into an instruction that cannot take one.
+                offer(&mut by_cost, max(-cost, f32::new(-3e38f32)), other as u32, MOST_PICKS);
             }
         }
         store(&by_overlap, rankings, own.slot * RANKINGS, MOST_PICKS);
