@@ -17,13 +17,21 @@ use crate::net::fold::fold;
 use crate::net::params::{Init, Param, Role, fresh_weights};
 use crate::net::summary::Summary;
 use crate::net::weights::HostTensor;
-use crate::support::shared;
+use crate::support::{fixture, shared};
 use crate::tensor::{Exchange, read};
 
 fn files() -> impl Iterator<Item = Recorded> {
     ["yolo26l-narrow", "yolov5mu-narrow", "yolov8n", "yolo11n-blueberry", "yolo26n-road"].into_iter().map(|name| {
         let (weights, stem) = (shared(&format!("weights/{name}.pt")), shared("reference/ultralytics").join(name));
         Recorded::load(&weights, &stem, &shared("reference/step.safetensors"))
+    })
+}
+
+/// The narrow networks in `tests/fixtures/ultralytics`, whose values `scripts/make_ultralytics_reference.py` made.
+fn tiny_files() -> [Recorded; 2] {
+    ["yolov8", "yolo26"].map(|name| {
+        let stem = fixture("ultralytics").join(name);
+        Recorded::load(&stem.with_extension("pt"), &stem, &fixture("yolov5/forward.safetensors"))
     })
 }
 
@@ -110,6 +118,25 @@ fn check_training(file: &Recorded, backend: &Backend) {
                 3e-2,
                 &format!("{what}: {name}, {tensor}"),
             );
+        }
+    }
+}
+
+#[test]
+fn the_cpu_agrees_with_pytorch_on_tiny_networks() {
+    for file in tiny_files() {
+        check_forward(&file, &Backend::CPU);
+        check_training(&file, &Backend::CPU);
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn every_path_agrees_with_pytorch_on_tiny_networks() {
+    for file in tiny_files() {
+        for backend in Backend::gpu_paths() {
+            check_forward(&file, &backend);
+            check_training(&file, &backend);
         }
     }
 }
