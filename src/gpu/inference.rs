@@ -66,7 +66,7 @@ impl Forward for Inference {
                         let from = &from[..bias.len() * format.bytes()];
                         match format {
                             Format::Single => row.copy_from_slice(bytemuck::cast_slice(from)),
-                            Format::Half | Format::Matrix(_) => {
+                            Format::Half | Format::Packed | Format::Matrix(_) => {
                                 bytemuck::cast_slice::<u8, f16>(from).convert_to_f32_slice(row)
                             }
                         }

@@ -2,6 +2,7 @@
 
 pub mod check;
 mod gemm;
+mod packed;
 pub mod product;
 pub mod weight_gradient;
 pub mod weights;
