@@ -183,7 +183,8 @@ fn burns_own_kernels_give_the_gradients_that_ours_do() {
     for path in gpu::paths(&gpu.profile, true, true) {
         let [median, largest] = gradient_errors(&gradients(trainer(&gpu, path, &trial)), &expected);
         println!("{name}, {path}: median error {median:.1e}, largest {largest:.1e}");
-        let limits = if path.mixed { [0.03, 0.15] } else { [1e-3, 1e-2] };
+        // On an H200, rounding to f16 gives a median of 0.026 to 0.039, and at most 0.053.
+        let limits = if path.mixed { [0.06, 0.1] } else { [1e-3, 1e-2] };
         assert!(median <= limits[0] && largest <= limits[1], "{path}: {median}, {largest}");
     }
 }

@@ -10,6 +10,8 @@ use crate::error::Result;
 
 /// Launches without arithmetic to speak of still take time, so a submission is limited in their number too.
 const MOST_LAUNCHES: usize = 256;
+/// An idle GPU waits while the first submission is encoded, so that one is short. Each next may be twice as long.
+const FIRST_LAUNCHES: usize = 16;
 /// Each launch's numbers start at a multiple of this many words, which suits any API's bindings.
 const NUMBERS_ALIGNMENT: usize = 64;
 
@@ -95,13 +97,13 @@ impl Recording {
         order.sort_by_key(|(wave, _)| *wave);
 
         let mut submissions: Vec<Vec<Wave>> = Vec::new();
-        let (mut flops, mut count, mut last_wave) = (0, MOST_LAUNCHES, None);
+        let (mut flops, mut left, mut allowed, mut last_wave) = (0, 0, FIRST_LAUNCHES, None);
         for (wave, ((launch, pipeline), end)) in order {
-            if count == MOST_LAUNCHES || (flops > 0 && flops + launch.flops > pace.flops) {
+            if left == 0 || (flops > 0 && flops + launch.flops > pace.flops) {
                 submissions.push(Vec::new());
-                (flops, count, last_wave) = (0, 0, None);
+                (flops, left, allowed, last_wave) = (0, allowed, MOST_LAUNCHES.min(2 * allowed), None);
             }
-            (flops, count) = (flops + launch.flops, count + 1);
+            (flops, left) = (flops + launch.flops, left - 1);
             let submission = submissions.last_mut().expect("the first launch starts one");
             if last_wave.replace(wave) != Some(wave) {
                 submission.push(Wave::default());

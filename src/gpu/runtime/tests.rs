@@ -53,5 +53,5 @@ fn submissions_end_at_their_share_of_arithmetic_or_of_launches() {
         queue.record(|gpu| flops.iter().for_each(|flops| launch(gpu, flops))).unwrap().submission_sizes()
     };
     assert_eq!(sizes(&[60, 0, 40, 1, 500, 10]), [3, 1, 1, 1]);
-    assert_eq!(sizes(&[0; 600]), [256, 256, 88]);
+    assert_eq!(sizes(&[0; 800]), [16, 32, 64, 128, 256, 256, 48]);
 }

@@ -9,7 +9,9 @@ use cubecl::prelude::*;
 use super::activation::{activated, slope};
 use crate::gpu::compile::layout::{COEFFICIENTS, Vectors};
 use crate::gpu::kernel::reduce::{strided_sum, workgroup_sum};
-use crate::gpu::kernel::sweep::{STREAMING_WORKGROUPS, SUMMING_WORKGROUPS, Sweep, UNROLL, load_rows, share, sweep};
+use crate::gpu::kernel::sweep::{
+    STREAMING_WORKGROUPS, SUMMING_WORKGROUPS, Sweep, UNROLL, load_rows, share, share_from_the_end, sweep,
+};
 use crate::gpu::kernel::view::{At, Four, Overflow, Quad, Rows, THREADS, View, item, load_if, splat, workgroups};
 use crate::gpu::runtime::launch::{Stored, launch};
 use crate::gpu::runtime::{Buffer, Launcher};
@@ -173,7 +175,7 @@ fn activate_kernel<F: Float>(
     residual_end: usize,
     #[comptime] activation: Activation,
 ) {
-    let share = share(sweep);
+    let share = share_from_the_end(sweep);
     let scale = coefficients[offset + share.column * COEFFICIENTS];
     let shift = coefficients[offset + share.column * COEFFICIENTS + 1];
     for first in range_stepped(share.first, share.end, UNROLL * share.step) {
@@ -374,7 +376,7 @@ fn input_gradient_kernel<F: Float>(
     offset: usize,
     #[comptime] activation: Activation,
 ) {
-    let share = share(sweep);
+    let share = share_from_the_end(sweep);
     let own = offset + share.column * COEFFICIENTS;
     let scale = coefficients[own];
     let shift = coefficients[own + 1];
