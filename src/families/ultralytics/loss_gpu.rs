@@ -56,7 +56,7 @@ impl Loss for TaskAligned {
                         [run.buffer(sides.logits)], [run.at(sides.bias).buffer], mut [run.buffer(to_sides)],
                         [run.working(LABELS)], [run.buffer(targets)], [run.buffer(factors)], mut [run.buffer(parts)],
                         &Tower::of(run, sides, 4), &own, box_gain, distance_gain, parts_before(extent, 2 * level),
-                        const points.bins,
+                        points.bins / 4, const points.bins,
                     ));
                     launch!(gpu, workgroups(workgroups_of(extent, 2 * level + 1)), THREADS, class_loss_kernel<Stored>(
                         [run.buffer(scores.logits)], [run.at(scores.bias).buffer], mut [run.buffer(to_scores)],
@@ -110,6 +110,7 @@ fn box_loss_kernel<F: Float>(
     box_gain: f32,
     distance_gain: f32,
     first_part: usize,
+    side_vectors: usize,
     #[comptime] bins: usize,
 ) {
     let (pixel, pixels) = (item(), level.batch * level.height * level.width);
@@ -140,14 +141,19 @@ fn box_loss_kernel<F: Float>(
             errors = splat(0.0);
             wanted = min(max(wanted, splat(0.0)), splat(comptime!(bins as f32 - 1.0 - LAST_BIN_MARGIN)));
             #[unroll]
-            for vector in 0..bins {
-                let (side, numbers) = (comptime!(vector / (bins / 4)), bin_numbers(comptime!(vector % (bins / 4))));
-                let log = side_logits(logits, biases, tower, pixel, vector) - splat(logs.extract(side));
-                let shares = max(splat(1.0) - (numbers - splat(wanted.extract(side))).abs(), splat(0.0));
-                errors -= log * shares;
-                let through_mean = log.exp() * (numbers - splat(sides.extract(side))) * splat(by_side.extract(side));
-                gradient[pixel * tower.pitch + vector] =
-                    Vector::cast_from(scale * fma(log.exp() - shares, per_side, through_mean));
+            for side in 0..4usize {
+                // Unrolled, this would keep every logit in a register from `distances` on, and spill on Intel's GPUs.
+                for part in 0..side_vectors {
+                    let vector = comptime!(side * bins / 4) + part;
+                    let numbers = bin_numbers(0usize) + splat(f32::cast_from(4 * part));
+                    let log = side_logits(logits, biases, tower, pixel, vector) - splat(logs.extract(side));
+                    let shares = max(splat(1.0) - (numbers - splat(wanted.extract(side))).abs(), splat(0.0));
+                    errors -= log * shares;
+                    let from_mean = numbers - splat(sides.extract(side));
+                    let through_mean = log.exp() * from_mean * splat(by_side.extract(side));
+                    gradient[pixel * tower.pitch + vector] =
+                        Vector::cast_from(scale * fma(log.exp() - shares, per_side, through_mean));
+                }
             }
         }
         losses.insert(0usize, box_gain * (1.0 - overlap));
