@@ -44,22 +44,22 @@ pub struct Share {
 
 #[cube]
 pub fn share(sweep: &Sweep) -> Share {
-    share_of(sweep, CUBE_POS_Y)
+    share_of(sweep, CUBE_POS_Y as usize)
 }
 
 /// The first workgroups take the last rows, which the launch before is likeliest to have left in the cache. They leave
 /// the first rows there for the next.
 #[cube]
 pub fn share_from_the_end(sweep: &Sweep) -> Share {
-    share_of(sweep, CUBE_COUNT_Y - 1 - CUBE_POS_Y)
+    share_of(sweep, (sweep.rows - 1) / sweep.group_rows - CUBE_POS_Y as usize)
 }
 
 #[cube]
-fn share_of(sweep: &Sweep, group: u32) -> Share {
+fn share_of(sweep: &Sweep, group: usize) -> Share {
     let step = THREADS / sweep.group_columns;
     let row = UNIT_POS as usize / sweep.group_columns;
     let column = CUBE_POS_X as usize * sweep.group_columns + UNIT_POS as usize - row * sweep.group_columns;
-    let first = group as usize * sweep.group_rows;
+    let first = group * sweep.group_rows;
     let working = row < step && column < sweep.columns;
     let end = select(working, min(first + sweep.group_rows, sweep.rows), 0);
     Share { column: min(column, sweep.columns - 1), first: first + row, step, end }

@@ -186,11 +186,9 @@ impl Class {
     fn packed_tiles(self, has_registers: bool) -> &'static [Tile] {
         match (has_registers, self.weights, self.size) {
             (_, false, Size::Narrow) => &const { [tile(128, 32, 32, 4, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
-            (true, false, _) => {
-                &const { [tile(128, 64, 32, 8, 8, 1), tile(64, 64, 32, 4, 8, 1), tile(64, 64, 32, 8, 8, 1)] }
-            }
+            (true, false, _) => &const { [tile(64, 64, 32, 4, 8, 1), tile(128, 64, 32, 8, 8, 1)] },
             (false, false, _) => &const { [tile(64, 64, 16, 4, 8, 1), tile(64, 64, 32, 4, 8, 1)] },
-            (_, true, Size::Narrow) => &const { [tile(128, 32, 16, 8, 8, 1), tile(64, 32, 16, 8, 8, 1)] },
+            (_, true, Size::Narrow) => &const { [tile(64, 32, 16, 8, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
             (true, true, Size::Wide | Size::Deep) => &const { [tile(64, 128, 32, 8, 8, 1), tile(64, 64, 32, 8, 8, 1)] },
             (_, true, _) => &const { [tile(64, 64, 32, 8, 8, 1), tile(64, 64, 16, 8, 8, 1)] },
         }
