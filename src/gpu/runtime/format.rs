@@ -2,7 +2,7 @@
 
 use cubecl::ir::{ElemType, FloatKind, UIntKind};
 
-use crate::device::{MatrixUnits, Profile};
+use crate::device::{MatrixUnits, Profile, Vendor};
 
 const F16: ElemType = ElemType::Float(FloatKind::F16);
 const F32: ElemType = ElemType::Float(FloatKind::F32);
@@ -23,7 +23,11 @@ pub enum Format {
 impl Format {
     /// What a device can run, from the usually fastest down.
     pub fn offered(profile: &Profile) -> Vec<Self> {
-        let halves = [Self::Packed, Self::Half].into_iter().filter(|_| profile.f16);
+        // Sums in both f16 and f32 spill in Mesa's compilers for Intel, and for the Radeons that have matrix units.
+        let spills =
+            profile.vendor == Vendor::Intel || (profile.vendor == Vendor::Amd && profile.matrix_units.is_some());
+        let packed = (!spills).then_some(Self::Packed);
+        let halves = packed.into_iter().chain([Self::Half]).filter(|_| profile.f16);
         profile.matrix_units.map(Self::Matrix).into_iter().chain(halves).chain([Self::Single]).collect()
     }
 

@@ -139,7 +139,7 @@ impl Class {
         let has_registers = matches!(profile.vendor, Vendor::Nvidia | Vendor::Amd);
         let is_matrix = matches!(format, Format::Matrix(_));
         let tiles: &[Tile] = match (is_matrix, has_registers, self.weights, self.size) {
-            _ if format == Format::Packed => self.packed_tiles(has_registers),
+            _ if format == Format::Packed => self.packed_tiles(),
 
             (true, _, false, Narrow) => &const { [tile(128, 32, 32, 32, 32, 1), tile(64, 32, 32, 32, 32, 1)] },
             (true, true, false, Middle) => &const { [tile(64, 64, 32, 32, 32, 1), tile(128, 64, 32, 64, 32, 1)] },
@@ -183,14 +183,13 @@ impl Class {
     }
 
     /// A thread's columns are one vector of eight, and in the weight gradient its rows are too. `k` terms are summed in f16.
-    fn packed_tiles(self, has_registers: bool) -> &'static [Tile] {
-        match (has_registers, self.weights, self.size) {
-            (_, false, Size::Narrow) => &const { [tile(128, 32, 32, 4, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
-            (true, false, _) => &const { [tile(64, 64, 32, 4, 8, 1), tile(128, 64, 32, 8, 8, 1)] },
-            (false, false, _) => &const { [tile(64, 64, 16, 4, 8, 1), tile(64, 64, 32, 4, 8, 1)] },
-            (_, true, Size::Narrow) => &const { [tile(64, 32, 16, 8, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
-            (true, true, Size::Wide | Size::Deep) => &const { [tile(64, 128, 32, 8, 8, 1), tile(64, 64, 32, 8, 8, 1)] },
-            (_, true, _) => &const { [tile(64, 64, 32, 8, 8, 1), tile(64, 64, 16, 8, 8, 1)] },
+    fn packed_tiles(self) -> &'static [Tile] {
+        match (self.weights, self.size) {
+            (false, Size::Narrow) => &const { [tile(128, 32, 32, 4, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
+            (false, _) => &const { [tile(64, 64, 32, 4, 8, 1), tile(128, 64, 32, 8, 8, 1)] },
+            (true, Size::Narrow) => &const { [tile(64, 32, 16, 8, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
+            (true, Size::Middle) => &const { [tile(64, 64, 32, 8, 8, 1), tile(64, 64, 16, 8, 8, 1)] },
+            (true, Size::Wide | Size::Deep) => &const { [tile(64, 128, 32, 8, 8, 1), tile(64, 64, 32, 8, 8, 1)] },
         }
     }
 }
