@@ -1,4 +1,4 @@
-"""Measures the table in docs/performance.md: yolotrain, and PyTorch on the same machine.
+"""Measures the tables in docs/performance.md: yolotrain, and PyTorch on the same machine.
 
 usage: compare_speed.py YOLOTRAIN COCO128_DATA_YAML [--torch]
 
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 REPEATS = 24
+MODELS = ["yolov8s", "yolo11s", "yolo26s", "yolov7-tiny"]
 
 
 @dataclass
@@ -45,19 +46,19 @@ def gpu_memory() -> float | None:
     return float(subprocess.check_output(query, text=True).split()[0]) / 1024
 
 
-def list_repeatedly(data: Path, folder: Path, repeats: int) -> int:
-    """Writes data.yaml with every image listed many times, and returns the length of an epoch."""
-    images = data.parent / "images" / "train2017"
-    listed = [f"{path}\n" for path in sorted(images.glob("*.jpg"))] * repeats
-    (folder / "train.txt").write_text("".join(listed))
+def copy_repeatedly(data: Path, folder: Path) -> int:
+    """Writes a dataset with many copies of each image, and returns the length of an epoch."""
+    for kind in ("images", "labels"):
+        for copy in range(REPEATS):
+            shutil.copytree(data.parent / kind / "train2017", folder / kind / str(copy))
     names = data.read_text().partition("names:")[2]
-    (folder / "data.yaml").write_text(f"train: train.txt\nval: {json.dumps(str(images))}\nnames:{names}")
-    return len(listed)
+    (folder / "data.yaml").write_text(f"train: images\nval: images/0\nnames:{names}")
+    return len(list(folder.glob("images/*/*.jpg")))
 
 
-def train(program: Path, folder: Path, images: int, *flags: str, epochs: int = 2) -> Training:
+def train(program: Path, folder: Path, images: int, *flags: str, epochs: int = 2, model: str = "yolov5s") -> Training:
     """Times epochs by the lines that end them, and stops the run after that many."""
-    command = [str(program), "--data", str(folder / "data.yaml"), "--weights=", "--cfg", "yolov5s", "--device", "gpu"]
+    command = [str(program), "--data", str(folder / "data.yaml"), "--weights=", "--cfg", model, "--device", "gpu"]
     command += ["--epochs", "100", "--project", str(folder / "runs"), *flags]
     result, ends = Training(0, 0, [], []), []
     before, start = gpu_memory(), time.perf_counter()
@@ -76,6 +77,15 @@ def train(program: Path, folder: Path, images: int, *flags: str, epochs: int = 2
                     result.images_per_second = images / (ends[1] - ends[0])
                     return result
     sys.exit("the run ended early")
+
+
+def on_six_cores(program: Path, folder: Path, images: int, *flags: str) -> Training:
+    """Linux only. The program inherits this process's cores."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:6])
+    result = train(program, folder, images, "--noval", *flags)
+    os.sched_setaffinity(0, cores)
+    return result
 
 
 def bench(program: Path, *flags: str) -> Any:
@@ -106,17 +116,24 @@ def main() -> None:
         for variable in ("YOLOTRAIN_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR"):
             (folder / variable).mkdir()
             os.environ[variable] = str(folder / variable)
-        images = list_repeatedly(data, folder, REPEATS)
+        images = copy_repeatedly(data, folder)
         cold, warm, large = (train(program, folder, images, "--noval", "--batch", size) for size in ("16", "16", "64"))
-        long = train(program, folder, images, epochs=20)
-        tenfold = train(program, folder, list_repeatedly(data, folder, 10 * REPEATS), "--noval")
+        uncached = train(program, folder, images, "--noval", "--cache", "off")
+        six = [on_six_cores(program, folder, images, *flags) for flags in ([], ["--cache", "off"])]
+        plainly = ["--noval", "--optimizer", "SGD"]
+        others = {model: train(program, folder, images, *plainly, model=model) for model in MODELS}
+        others["yolov8s, batch 64"] = train(program, folder, images, *plainly, "--batch", "64", model="yolov8s")
+        steps = {model: bench(program, "--only", "step", "--cfg", model)["step"]["ms"] for model in MODELS}
+        long = train(program, folder, images, epochs=10)
         mixed = bench(program, "--only", "step,loader,cpu", "--data", str(folder / "data.yaml"))
         plain, single = (bench(program, "--only", "step", flag) for flag in ("--no-matrix", "--no-amp"))
     theirs = torch_times() if args.torch else {}
     print(f"{mixed['device']}, {os.cpu_count()} cores\n\n| measure | yolotrain | PyTorch |\n|-|-|-|")
     show("end to end, batch 16", "img/s", warm.images_per_second)
     show("end to end, batch 64", "img/s", large.images_per_second)
-    show("end to end, batch 16, ten times the images", "img/s", tenfold.images_per_second)
+    show("end to end, batch 16, no cache", "img/s", uncached.images_per_second)
+    show("end to end, 6 cores", "img/s", six[0].images_per_second)
+    show("end to end, 6 cores, no cache", "img/s", six[1].images_per_second)
     show(f"step, {mixed['kernels']}", "ms", mixed["step"]["ms"], theirs.get("mixed replay"))
     show(f"step, {plain['kernels']}", "ms", plain["step"]["ms"])
     show(f"step, {single['kernels']}", "ms", single["step"]["ms"], theirs.get("f32 replay"))
@@ -130,6 +147,11 @@ def main() -> None:
     show("CPU inference", "img/s", mixed["cpu_inference"]["images_per_second"], cpu and 16_000 / cpu)
     show("launch to first step, warm", "s", warm.first_step_seconds)
     show("launch to first step, cold", "s", cold.first_step_seconds)
+    for model, result in others.items():
+        show(f"{model}, end to end", "img/s", result.images_per_second)
+        show(f"{model}, GPU memory", "GiB", result.gpu[-1])
+    for model, milliseconds in steps.items():
+        show(f"{model}, step", "ms", milliseconds)
     for where, samples in (("GPU", long.gpu), ("Host", long.host)):
         print(f"\n{where} GiB by epoch, with validation:", *(f"{gib:.2f}" for gib in samples if gib is not None))
 
