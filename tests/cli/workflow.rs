@@ -75,7 +75,7 @@ fn from_a_folder_of_photos_to_an_exported_detector_with_one_more_class() {
     assert!(corrected <= 10, "{corrected} of 30 model-labelled boxes were missing or far off");
     scratch.write("photos/classes.txt", scratch.read("new/classes.txt") + "blue\n");
 
-    let second = run(&format!("{TRAINING} --weights {FIRST} --keep-classes --epochs 50 --val-period 10"));
+    let second = run(&format!("{TRAINING} --weights {FIRST} --keep-classes --epochs 120 --val-period 10"));
     let compared = json(&run("compare runs/train --json"));
     assert!(compared["settings"]["weights"][1].as_str().unwrap().ends_with("best.mpk"), "{compared}");
     let classes = json(&run(&format!("val --weights {SECOND} --device cpu --noplots --json")))["classes"].clone();

@@ -59,8 +59,8 @@ fn a_damaged_or_newer_file_names_the_intact_ones_beside_it() {
     let whole = encode(&resumable());
     std::fs::write(path("epoch3.mpk"), &whole[..100]).unwrap();
     let mut newer = whole.clone();
-    newer[1 + "_format_version".len()] = 2;
-    for (bytes, problem) in [(&whole[..500], "damaged"), (&newer[..], "newer format, version 2")] {
+    newer[1 + "_format_version".len()] = 3;
+    for (bytes, problem) in [(&whole[..500], "damaged"), (&newer[..], "newer format, version 3")] {
         std::fs::write(path("last.mpk"), bytes).unwrap();
         let error = load(&path("last.mpk")).unwrap_err();
         let message = error.to_string();
