@@ -36,7 +36,7 @@ fn get(key: u8) -> Object {
 fn lengths_that_a_file_only_claims_reserve_nothing() {
     let saver = Saver::new("HalfStorage");
     assert_refused(&saver.file(b"\x8d\xff\xff\xff\xff\xff\xff\xff\x7f"), "breaks off");
-    assert_refused(&saver.file(b"Nr\xff\xff\xff\xff"), "no YOLOv5 model");
+    assert_refused(&saver.file(b"Nr\xff\xff\xff\xff"), "holds no model");
     for claim in [0xdd, 0xdf, 0xc6, 0xdb] {
         assert_refused(&mpk_with_item(&[claim, 0xff, 0xff, 0xff, 0xff]), "damaged");
     }

@@ -58,7 +58,7 @@ fn read_images_kernel<F: Float>(
     let pixel = item();
     if pixel < pixels {
         let x = pixel % width;
-        let is_top = pixel / width % height == 0;
+        let y = pixel / width % height;
         // Were `cell_bytes` a constant, Windows' FXC would know which indices are odd, and then takes the wrong byte.
         let line = width * cell_bytes;
         let centre = ((pixel - x) * gather.stride + x) * cell_bytes;
@@ -73,7 +73,7 @@ fn read_images_kernel<F: Float>(
                     let across = comptime!(gather.source(4 * column + lane, 1));
                     let mut inside = true;
                     if comptime!(down < gather.pad) {
-                        inside = !is_top;
+                        inside = y > 0;
                     }
                     if comptime!(across < gather.pad) {
                         inside = inside && x > 0;

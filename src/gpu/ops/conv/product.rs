@@ -46,7 +46,7 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
     let lanes = blocking.lanes;
     let (stride, spread, pad) = match pass {
         Pass::Forward => (filter.stride, 1, filter.pad),
-        _ => (1, filter.stride, filter.kernel - 1 - filter.pad),
+        Pass::DataGradient | Pass::WeightGradient => (1, filter.stride, filter.kernel - 1 - filter.pad),
     };
     let (mode, sums) = match output {
         Output::Store => (STORE, to.buffer),
