@@ -133,7 +133,7 @@ impl Job<'_> {
     /// The figures, curves and losses of a whole split's findings.
     pub fn summarize(&self, findings: &Findings) -> Validation {
         let mut tally = Tally::new(self.names.len(), self.settings.rules);
-        findings.images.iter().for_each(|image| tally.add(&image.detections, &image.labels));
+        tally.add_all(&Vec::from_iter(findings.images.iter().map(|image| (&image.detections[..], &image.labels[..]))));
         Validation {
             names: self.names.to_vec(),
             losses: self.losses(findings),

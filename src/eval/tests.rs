@@ -109,7 +109,9 @@ fn losses_are_means_over_whole_batches() {
         for image in batch.samples.iter().map(|&sample| bench.set.load(sample, batch.size).unwrap()) {
             let images =
                 Images { count: 1, height: batch.size.height, width: batch.size.width, pixels: image.pixels.clone() };
-            sums += &criterion.image_sums(model.run(&images, false).unwrap()[0].logits(), &image.targets(0)).unwrap();
+            sums += &criterion
+                .image_sums(model.run(&images, false, None).unwrap()[0].logits().unwrap(), &image.targets(0))
+                .unwrap();
         }
         expected = std::array::from_fn(|term| expected[term] + sums.losses()[term] / 3.0);
     }

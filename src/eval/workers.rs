@@ -1,8 +1,9 @@
 //! Spreads a split's images over threads.
 //!
-//! On the CPU each thread takes one image at a time through every phase. On a GPU two threads take whole batches,
-//! so that one loads or runs NMS, on a pool of helpers, while the other has the device.
+//! On the CPU each thread takes one image at a time through every phase. On a GPU a few threads take whole
+//! batches, so that some load or run NMS, on a pool of helpers, while others have the device.
 
+use std::cmp::Reverse;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
@@ -18,7 +19,9 @@ use crate::metrics::Rules;
 use crate::net::batch::Images;
 use crate::predict::{self, Output};
 
-const GPU_THREADS: usize = 2;
+const GPU_THREADS: usize = 4;
+/// The losses need every logit, so fewer batches are in hand.
+const GPU_THREADS_WITH_LOSS: usize = 2;
 /// An 80-class image at 640 px has 9 MB of logits, so larger batches go to the GPU in pieces.
 const GPU_PIECE: usize = 32;
 
@@ -42,19 +45,20 @@ impl Job<'_> {
             if self.settings.beside_training {
                 crate::data::yield_to_the_loader();
             }
-            let mut findings = Findings::default();
+            let (mut findings, mut images) = (Findings::default(), Images::default());
             while let Some(piece) = pieces.get(next.fetch_add(1, Relaxed)) {
                 if cancel.load(Relaxed) {
                     return Err(Error::new(ErrorKind::Interrupted, "validation was stopped"));
                 }
                 // A failure leaves the other threads nothing to take.
-                self.evaluate(piece, helpers.as_ref(), &mut findings)
+                self.evaluate(piece, helpers.as_ref(), &mut images, &mut findings)
                     .inspect_err(|_| next.store(pieces.len(), Relaxed))?;
                 progress(done.fetch_add(piece.samples.len(), Relaxed) + piece.samples.len(), total);
             }
             Ok(findings)
         };
-        let threads = if on_gpu { GPU_THREADS } else { self.settings.threads.max(1) };
+        let gpu_threads = if self.settings.loss.is_some() { GPU_THREADS_WITH_LOSS } else { GPU_THREADS };
+        let threads = if on_gpu { gpu_threads } else { self.settings.threads.max(1) };
         let parts: Result<Vec<Findings>> = std::thread::scope(|scope| {
             let workers: Vec<_> = (0..threads.min(pieces.len())).map(|_| scope.spawn(work)).collect();
             let ends = workers.into_iter().map(|worker| worker.join());
@@ -69,7 +73,7 @@ impl Job<'_> {
             Some(piece) if self.model.wants_batches() => {
                 let (count, Size { width, height }) = (piece.samples.len(), self.set.batches[piece.batch].size);
                 let images = Images { count, height, width, pixels: vec![0; count * height * width * 3] };
-                self.model.run(&images, self.settings.augment).map(drop)
+                self.infer(&images).map(drop)
             }
             _ => Ok(()),
         }
@@ -87,28 +91,58 @@ impl Job<'_> {
             pieces.extend(ours.chunks(limit).map(|samples| Piece { batch: index, samples }));
             before += batch.samples.len();
         }
+        // The largest comes first, so that no buffer has to grow later.
+        pieces.sort_by_key(|piece| Reverse(piece.samples.len() * self.set.batches[piece.batch].size.area()));
         pieces
     }
 
-    fn evaluate(&self, piece: &Piece, helpers: Option<&ThreadPool>, findings: &mut Findings) -> Result<()> {
+    fn infer(&self, images: &Images) -> Result<Vec<Output>> {
+        let settings = self.settings;
+        self.model.run(images, settings.augment, settings.loss.is_none().then_some(settings.conf_thres))
+    }
+
+    /// Fills `images` with those of the piece that can be read, and returns them without their pixels.
+    fn load(&self, piece: &Piece, helpers: Option<&ThreadPool>, images: &mut Images) -> Vec<ValImage> {
+        let size = self.set.batches[piece.batch].size;
+        let (bytes, pixels) = (3 * size.area(), &mut images.pixels);
+        pixels.resize(piece.samples.len() * bytes, 0);
+        let load = |(place, &sample): (&mut [u8], &usize)| {
+            let mut image = self.set.load(sample, size)?;
+            place.copy_from_slice(&std::mem::take(&mut image.pixels));
+            Some(image)
+        };
+        let loaded: Vec<Option<ValImage>> = match helpers {
+            Some(pool) => pool.install(|| pixels.par_chunks_mut(bytes).zip(piece.samples).map(load).collect()),
+            None => pixels.chunks_mut(bytes).zip(piece.samples).map(load).collect(),
+        };
+        for missing in (0..loaded.len()).rev().filter(|&index| loaded[index].is_none()) {
+            pixels.drain(missing * bytes..(missing + 1) * bytes);
+        }
+        (images.count, images.height, images.width) = (pixels.len() / bytes, size.height, size.width);
+        loaded.into_iter().flatten().collect()
+    }
+
+    /// `images` is only space, which a thread keeps from piece to piece.
+    fn evaluate(
+        &self,
+        piece: &Piece,
+        helpers: Option<&ThreadPool>,
+        images: &mut Images,
+        findings: &mut Findings,
+    ) -> Result<()> {
         let mut since = Instant::now();
         let mut end_phase = |phase: usize| {
             findings.busy[phase] += since.elapsed().as_secs_f64();
             since = Instant::now();
         };
 
-        let size = self.set.batches[piece.batch].size;
-        let loaded = map(helpers, piece.samples.len(), &|index| self.set.load(piece.samples[index], size));
-        let mut loaded: Vec<ValImage> = loaded.into_iter().flatten().collect();
+        let loaded = self.load(piece, helpers, images);
         if loaded.is_empty() {
             return Ok(());
         }
-        let pixels: Vec<Vec<u8>> = loaded.iter_mut().map(|image| std::mem::take(&mut image.pixels)).collect();
-        let images = Images { count: loaded.len(), height: size.height, width: size.width, pixels: pixels.concat() };
-        drop(pixels);
         end_phase(0);
 
-        let outputs = self.model.run(&images, self.settings.augment)?;
+        let outputs = self.infer(images)?;
         end_phase(1);
 
         let found = map(helpers, loaded.len(), &|index| self.read(piece.batch, &loaded[index], &outputs[index]));
@@ -129,8 +163,8 @@ impl Job<'_> {
             settings.in_dataset(Detection { rect: restore(rect), score, class })
         });
         let labels = image.labels.iter().map(|label| Label { rect: restore(label.rect), class: label.class });
-        let loss = (settings.loss.as_ref())
-            .map(|criterion| criterion.image_sums(output.logits(), &image.targets(0)))
+        let loss = (settings.loss.as_ref().zip(output.logits()))
+            .map(|(criterion, logits)| criterion.image_sums(logits, &image.targets(0)))
             .transpose()?
             .unwrap_or_default();
         Ok(Found { batch, sample: image.sample, detections: detections.collect(), labels: labels.collect(), loss, cut })

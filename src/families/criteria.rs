@@ -11,6 +11,17 @@ pub fn sigmoid(logit: f32) -> f32 {
     1.0 / (1.0 + (-logit).exp())
 }
 
+/// No lower logit has a [`sigmoid`] of `probability` or more. It leaves room for rounding, also of a product.
+pub fn least_logit(probability: f32) -> f32 {
+    let lowered = 0.9999 * probability.clamp(0.0, 1.0);
+    (lowered / (1.0 - lowered)).ln().max(f32::MIN)
+}
+
+/// The sigmoid, or 0 for a logit under `least`, which saves most of decoding's time.
+pub fn sigmoid_from(least: f32, logit: f32) -> f32 {
+    if logit < least { 0.0 } else { sigmoid(logit) }
+}
+
 /// The area that two boxes share. Both are given as centre and size.
 pub fn shared_area(a: [f32; 4], b: [f32; 4]) -> f32 {
     let edge = |xywh: [f32; 4], axis: usize, side: f32| xywh[axis] + side * xywh[axis + 2];

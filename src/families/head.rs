@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::data::Split;
 use crate::net::batch::Logits;
 use crate::net::engine::EngineSettings;
+use crate::net::gate::{Cells, Gate};
 use crate::net::weights::Weights;
 use crate::{gpu, onnx, tensor};
 
@@ -91,8 +92,17 @@ pub trait Decoder: Send + Sync {
     fn levels(&self) -> usize;
 
     /// One level's rows of centre x, centre y, width and height in pixels, objectness, and class probabilities.
-    /// A class's score is its probability times the objectness. Rows with no score over `least` may be left out.
-    fn decode(&self, level: usize, outputs: &[Logits], least: f32) -> Vec<f32>;
+    /// A class's score is its probability times the objectness. A score that is not over `least` may become 0, and
+    /// rows with no other may be left out.
+    fn decode_cells(&self, level: usize, outputs: &[Cells], least: f32) -> Vec<f32>;
+
+    /// Keeps at least the level's cells that have a score over `least`.
+    fn gate(&self, level: usize, least: f32) -> Gate;
+
+    /// The same rows from whole outputs.
+    fn decode(&self, level: usize, outputs: &[Logits], least: f32) -> Vec<f32> {
+        self.decode_cells(level, &Vec::from_iter(outputs.iter().map(Cells::from)), least)
+    }
 
     /// False if the model has learnt to give each object one box.
     fn needs_nms(&self) -> bool {

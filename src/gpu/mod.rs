@@ -4,6 +4,7 @@
 //! allocation in a step, so the step is recorded and replayed, and the host only uploads images and labels.
 
 pub mod compile;
+mod gate;
 mod inference;
 pub mod kernel;
 mod kernels;

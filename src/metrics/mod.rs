@@ -11,6 +11,7 @@ mod rules;
 pub use delivery::{Counts, Delivery, above};
 pub use matching::{pairs, true_positives};
 use precision::{ClassCurves, Scored};
+use rayon::prelude::*;
 pub use rules::Rules;
 
 use crate::geometry::{Detection, Label, Original};
@@ -49,8 +50,19 @@ impl Tally {
 
     /// Adds one image. Its detections come most confident first.
     pub fn add(&mut self, detections: &[Detection<Original>], labels: &[Label<Original>]) {
+        self.add_matched(detections, true_positives(self.rules, detections, labels), labels);
+    }
+
+    /// Adds the images in order, and matches them on all cores.
+    pub fn add_all(&mut self, images: &[(&[Detection<Original>], &[Label<Original>])]) {
+        let matched: Vec<_> =
+            images.par_iter().map(|(found, labels)| true_positives(self.rules, found, labels)).collect();
+        images.iter().zip(matched).for_each(|((found, labels), correct)| self.add_matched(found, correct, labels));
+    }
+
+    fn add_matched(&mut self, detections: &[Detection<Original>], correct: Vec<u16>, labels: &[Label<Original>]) {
         self.images += 1;
-        for (detection, correct) in detections.iter().zip(true_positives(self.rules, detections, labels)) {
+        for (detection, correct) in detections.iter().zip(correct) {
             self.classes[detection.class as usize].detections.push(Scored { confidence: detection.score, correct });
         }
         let mut present: Vec<u32> = labels.iter().map(|label| label.class).collect();
@@ -65,7 +77,7 @@ impl Tally {
 
     /// Fills in all that follows from boxes alone.
     pub fn score(self) -> Validation {
-        let labelled = self.classes.into_iter().enumerate().filter(|(_, tally)| tally.instances > 0);
+        let labelled = self.classes.into_par_iter().enumerate().filter(|(_, tally)| tally.instances > 0);
         let (counts, curves): (Vec<_>, Vec<_>) = labelled
             .map(|(class, ClassTally { images, instances, detections })| {
                 ((class, images, instances), ClassCurves::new(detections, instances, self.rules))

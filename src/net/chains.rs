@@ -21,11 +21,14 @@ pub struct Fusions {
     pub in_place: bool,
     /// On a GPU, launches that do not depend on each other run side by side.
     pub overlap: bool,
+    /// On a GPU, inference drops the cells that can give no result before it reads its outputs back.
+    pub gate: bool,
 }
 
 impl Fusions {
-    pub const ALL: Self = Self { chains: true, siblings: true, stem: true, in_place: true, overlap: true };
-    pub const NONE: Self = Self { chains: false, siblings: false, stem: false, in_place: false, overlap: false };
+    pub const ALL: Self = Self { chains: true, siblings: true, stem: true, in_place: true, overlap: true, gate: true };
+    pub const NONE: Self =
+        Self { chains: false, siblings: false, stem: false, in_place: false, overlap: false, gate: false };
 
     /// All but those that the environment variable lists.
     pub fn allowed() -> Result<Self> {
@@ -42,8 +45,9 @@ impl Fusions {
                 "stem" => fusions.stem = false,
                 "in_place" => fusions.in_place = false,
                 "overlap" => fusions.overlap = false,
+                "gate" => fusions.gate = false,
                 _ => {
-                    let cure = "use all, or some of chains,siblings,stem,in_place,overlap";
+                    let cure = "use all, or some of chains,siblings,stem,in_place,overlap,gate";
                     return Err(Error::input(format!("{VARIABLE} has `{name}`; {cure}")));
                 }
             }

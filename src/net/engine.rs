@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::batch::{Batch, Images, Logits};
+use super::gate::{Gate, Sparse, keep};
 use super::weights::Weights;
 use crate::error::Result;
 
@@ -153,6 +154,11 @@ pub trait Engine {
 pub trait Forward: Send + Sync {
     /// Returns `[image][output of the graph]`.
     fn forward(&self, images: &Images) -> Result<Vec<Vec<Logits>>>;
+
+    /// The same, with only the cells that the gates keep.
+    fn forward_gated(&self, images: &Images, gates: &[Gate]) -> Result<Vec<Vec<Sparse>>> {
+        Ok(self.forward(images)?.iter().map(|outputs| keep(gates, outputs)).collect())
+    }
 
     /// True on a GPU: call with whole batches. False on the CPU: a call uses one thread, so call from many.
     fn wants_batches(&self) -> bool;

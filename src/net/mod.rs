@@ -9,6 +9,7 @@ pub mod builder;
 pub mod chains;
 pub mod engine;
 pub mod fold;
+pub mod gate;
 pub mod graph;
 pub mod params;
 pub mod summary;

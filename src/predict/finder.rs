@@ -25,7 +25,7 @@ impl Finder {
         let letterbox = Letterbox::for_detection(original, self.bounds, model.size_multiple());
         let Size { width, height } = letterbox.input;
         let images = Images { count: 1, height, width, pixels: letterbox_image(image, &letterbox) };
-        let outputs = model.run(&images, self.augment)?;
+        let outputs = model.run(&images, self.augment, Some(self.nms.conf))?;
         let restore = |Detection { rect, score, class }| {
             let rect = match self.rules {
                 Rules::Yolov5 => letterbox.to_original(rect).map(f32::round_ties_even, f32::round_ties_even),

@@ -6,6 +6,7 @@ use crate::families::{Architecture, Decoder};
 use crate::geometry::{Kept, NmsSettings, Size, nms};
 use crate::net::batch::{Images, Logits};
 use crate::net::engine::Forward;
+use crate::net::gate::Sparse;
 use crate::net::weights::Weights;
 
 /// A network on some device, with what it takes to read its output. An ensemble has several.
@@ -28,15 +29,24 @@ const PADDING: u8 = 114;
 
 /// The head's output for one image.
 pub struct Output {
-    /// `[member][view][output]`.
-    passes: Vec<Vec<Vec<Logits>>>,
+    /// `[member][view]`.
+    passes: Vec<Vec<Pass>>,
     width: usize,
 }
 
+/// A graph's outputs for one view of one image.
+enum Pass {
+    Whole(Vec<Logits>),
+    Gated(Vec<Sparse>),
+}
+
 impl Output {
-    /// The first member's logits, for the image as it was given.
-    pub fn logits(&self) -> &[Logits] {
-        &self.passes[0][0]
+    /// The first member's logits, for the image as it was given. None if it was run with a least score.
+    pub fn logits(&self) -> Option<&[Logits]> {
+        match &self.passes[0][0] {
+            Pass::Whole(logits) => Some(logits),
+            Pass::Gated(_) => None,
+        }
     }
 }
 
@@ -68,18 +78,23 @@ impl Model {
         self.members[0].0.wants_batches()
     }
 
-    /// Runs the network: once, or with `augment` on three views.
-    pub fn run(&self, images: &Images, augment: bool) -> Result<Vec<Output>> {
-        let empty = |_| Output { passes: vec![Vec::new(); self.members.len()], width: images.width };
+    /// Runs the network: once, or with `augment` on three views. With `least`, the outputs are good only for
+    /// detections whose scores are over it, and far smaller.
+    pub fn run(&self, images: &Images, augment: bool, least: Option<f32>) -> Result<Vec<Output>> {
+        let empty = |_| Output { passes: self.members.iter().map(|_| Vec::new()).collect(), width: images.width };
         let mut outputs: Vec<_> = (0..images.count).map(empty).collect();
         let views: Vec<_> =
             AUGMENTED[1..].iter().filter(|_| augment).map(|view| view.of(images, self.size_multiple)).collect();
-        for (member, (forward, _)) in self.members.iter().enumerate() {
+        for (member, (forward, decoder)) in self.members.iter().enumerate() {
             for view in std::iter::once(images).chain(&views) {
-                outputs
-                    .iter_mut()
-                    .zip(forward.forward(view)?)
-                    .for_each(|(output, logits)| output.passes[member].push(logits));
+                let passes: Vec<_> = match least {
+                    None => forward.forward(view)?.into_iter().map(Pass::Whole).collect(),
+                    Some(least) => {
+                        let gates = Vec::from_iter((0..decoder.levels()).map(|level| decoder.gate(level, least)));
+                        forward.forward_gated(view, &gates)?.into_iter().map(Pass::Gated).collect()
+                    }
+                };
+                outputs.iter_mut().zip(passes).for_each(|(output, pass)| output.passes[member].push(pass));
             }
         }
         Ok(outputs)
@@ -99,7 +114,12 @@ impl Model {
                 };
                 let start = rows.len();
                 for level in (0..levels).filter(|&level| Some(level) != left_out) {
-                    rows.extend(decoder.decode(level, logits, settings.conf));
+                    rows.extend(match logits {
+                        Pass::Whole(logits) => decoder.decode(level, logits, settings.conf),
+                        Pass::Gated(kept) => {
+                            decoder.decode_cells(level, &Vec::from_iter(kept.iter().map(Into::into)), settings.conf)
+                        }
+                    });
                 }
                 for row in rows[start..].chunks_exact_mut(5 + self.classes) {
                     view.restore(&mut row[..4], output.width);
@@ -150,7 +170,59 @@ impl View {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::ChaCha8Rng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
+    use crate::gpu::{Kernels, paths, test_gpu};
+    use crate::net::graph::Graph;
+    use crate::net::params::fresh_weights;
+    use crate::tensor::{CpuBackend, cpu_forward};
+
+    /// Gated outputs, and whole ones, must give the detections that a threshold of 0 gives down to the same score.
+    fn check_gates(name: &str, load: &dyn Fn(&Graph, &Weights) -> Box<dyn Forward>) {
+        let model = Architecture::named(name, |spec| (spec.nc, spec.width_multiple) = (3, 0.04));
+        let (mut weights, mut random) = (fresh_weights(&model.graph, 0), ChaCha8Rng::seed_from_u64(0));
+        // Fresh statistics would shrink the signal to nothing within a few layers.
+        for (_, tensor) in weights.iter_mut().filter(|(name, _)| name.ends_with("running_var")) {
+            tensor.values.fill_with(|| random.random_range(0.1..0.2));
+        }
+        let model = Model::new(load(&model.graph, &weights), &model, &weights);
+        let all = NmsSettings { conf: 0.0, iou: 2.0, max_det: 9999, multi_label: true, agnostic: false, classes: None };
+        for (count, height, width) in [(3, 64, 96), (1, 32, 64), (3, 64, 96)] {
+            let pixels = (0..count * height * width * 3).map(|_| random.random::<u8>()).collect();
+            let images = Images { count, height, width, pixels };
+            let whole = model.run(&images, false, None).unwrap();
+            let ranked = model.detections(&whole[0], &all).detections;
+            // Each threshold is a score itself, so there are ties.
+            for conf in [0.0, ranked[ranked.len() / 2].score, ranked[9].score, 1.0] {
+                let settings = NmsSettings { conf, ..all.clone() };
+                for (whole, gated) in whole.iter().zip(model.run(&images, false, Some(conf)).unwrap()) {
+                    let mut expected = model.detections(whole, &all);
+                    expected.detections.retain(|found| found.score > conf);
+                    assert!(model.detections(whole, &settings) == expected, "{name} at {conf}");
+                    assert!(model.detections(&gated, &settings) == expected, "{name} gated at {conf}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn gates_change_no_detection_on_the_cpu() {
+        for name in ["yolov5n", "yolov7-tiny", "yolov8n", "yolo26n"] {
+            check_gates(name, &|graph, weights| cpu_forward(CpuBackend::Flex, graph, weights).unwrap());
+        }
+    }
+
+    #[test]
+    #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+    fn gates_change_no_detection_on_a_gpu() {
+        let gpu = test_gpu();
+        let kernels = Kernels::by_rule(&gpu, paths(&gpu.profile, true, true)[0]).unwrap();
+        for name in ["yolov5n", "yolo26n"] {
+            check_gates(name, &|graph, weights| kernels.inference(graph, weights).unwrap());
+        }
+    }
 
     #[test]
     fn a_spot_in_an_augmented_view_is_restored_to_its_place() {

@@ -5,8 +5,9 @@ use super::{Outcome, SINGLE, Trial, UPDATE, Verdict, relative_error, root_mean_s
 use crate::error::Result;
 use crate::families::{LossOptions, Settings};
 use crate::gpu::Kernels;
-use crate::net::batch::Batch;
+use crate::net::batch::{Batch, Logits};
 use crate::net::engine::{Engine, Forward, Optimizer, State};
+use crate::net::gate::{Gate, keep};
 use crate::tensor::{self, CpuBackend};
 
 const ATTEMPTS: u64 = 4;
@@ -69,12 +70,21 @@ impl Trial<'_> {
 
     pub fn check_inference(&self, kernels: &Kernels, expected: &Outcome) -> Result<Verdict> {
         let weights = self.inference_weights(expected);
-        let logits = |model: Box<dyn Forward>| -> Result<Vec<f32>> {
-            Ok(model.forward(&self.batch.images)?.into_iter().flatten().flat_map(|level| level.values).collect())
-        };
-        let expected = logits(tensor::cpu_forward(CpuBackend::Flex, self.graph, &weights)?)?;
-        let found = logits(kernels.inference(self.graph, &weights)?)?;
-        Ok(Verdict::forward("the outputs of inference", &expected, &found, kernels.path().mixed))
+        let flat = |all: &[Vec<Logits>]| Vec::from_iter(all.iter().flatten().flat_map(|level| &level.values).copied());
+        let expected = tensor::cpu_forward(CpuBackend::Flex, self.graph, &weights)?.forward(&self.batch.images)?;
+        let model = kernels.inference(self.graph, &weights)?;
+        let found = model.forward(&self.batch.images)?;
+        let verdict =
+            Verdict::forward("the outputs of inference", &flat(&expected), &flat(&found), kernels.path().mixed);
+        Ok(if verdict.passed() { verdict.worse(self.check_gate(&*model, &found)?) } else { verdict })
+    }
+
+    /// A gate must keep exactly the cells of the `whole` outputs that its twin does.
+    fn check_gate(&self, model: &dyn Forward, whole: &[Vec<Logits>]) -> Result<Verdict> {
+        let gates = [Gate { output: 0, first: 0, step: 1, count: 1, least: whole[0][0].values[0], carries: 0..1 }];
+        let expected = Vec::from_iter(whole.iter().map(|outputs| keep(&gates, outputs)));
+        let error = if model.forward_gated(&self.batch.images, &gates)? == expected { 0.0 } else { 1.0 };
+        Ok(Verdict { what: "the cells that inference keeps".into(), error, tolerance: SINGLE.forward })
     }
 
     /// After another batch of the same shape, the trial's must give what it gave `first`.

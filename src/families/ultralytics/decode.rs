@@ -1,8 +1,8 @@
 //! Turns the head's logits into boxes and scores.
 
 use crate::families::Decoder;
-use crate::families::criteria::sigmoid;
-use crate::net::batch::Logits;
+use crate::families::criteria::{least_logit, sigmoid_from};
+use crate::net::gate::{Cells, Gate};
 
 /// How one set of towers predicts.
 #[derive(Clone, Copy, Debug)]
@@ -39,17 +39,22 @@ impl Decoder for Points {
     }
 
     /// Rows are ordered by y and x. Their objectness is 1.
-    fn decode(&self, level: usize, outputs: &[Logits], least: f32) -> Vec<f32> {
-        let (boxes, scores, mut rows) = (&outputs[2 * level], &outputs[2 * level + 1], Vec::new());
-        let cells = boxes.values.chunks_exact(4 * self.bins).zip(scores.values.chunks_exact(self.classes));
-        for (cell, (sides, logits)) in cells.enumerate() {
-            if sigmoid(logits.iter().copied().fold(f32::MIN, f32::max)) >= least {
-                rows.extend(self.predicted(level, [cell % boxes.width, cell / boxes.width], sides));
+    fn decode_cells(&self, level: usize, outputs: &[Cells], least: f32) -> Vec<f32> {
+        let (boxes, scores) = (outputs[2 * level].rows(4 * self.bins), outputs[2 * level + 1].rows(self.classes));
+        let (least, mut rows) = (least_logit(least), Vec::new());
+        for ((cell, sides), (_, logits)) in boxes.zip(scores) {
+            if logits.iter().any(|&logit| logit >= least) {
+                rows.extend(self.predicted(level, cell, sides));
                 rows.push(1.0);
-                rows.extend(logits.iter().map(|&logit| sigmoid(logit)));
+                rows.extend(logits.iter().map(|&logit| sigmoid_from(least, logit)));
             }
         }
         rows
+    }
+
+    fn gate(&self, level: usize, least: f32) -> Gate {
+        let (output, carries) = (2 * level + 1, 2 * level..2 * level + 2);
+        Gate { output, first: 0, step: 1, count: self.classes, least: least_logit(least), carries }
     }
 
     fn needs_nms(&self) -> bool {

@@ -90,6 +90,12 @@ fn is_direct(plan: &Plan, bundle: &Bundle) -> bool {
 /// `first` is the node whose turn it is.
 fn bundle_forward(plan: &mut Plan, first: NodeId, bundle: &Bundle) {
     let is_direct = is_direct(plan, bundle);
+    if let (Body::Dense(filter), Some(Affine::Bias(_))) = (bundle.body, bundle.parts[0].chain.affine)
+        && !plan.training
+        && !is_direct
+    {
+        return conv::whole_chain(plan, bundle, filter);
+    }
     let z = match is_direct {
         true => plan.value(bundle.parts[0].chain.output),
         false => plan.cells(bundle.stride, bundle.width, plan.format.bytes()),

@@ -58,6 +58,22 @@ fn every_tile_that_a_search_may_pick_equals_the_twin() {
 
 #[test]
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn a_convolution_with_an_epilogue_equals_its_twin() {
+    let [wide, pointwise] = [[24, 136, 3, 2, 1], [8, 24, 1, 1, 0]].map(filter);
+    let others = Activation::examples().map(|activation| (pointwise, activation));
+    let queues = queues();
+    for (filter, activation) in others.into_iter().chain([(wide, Activation::Silu)]) {
+        let case = ConvCase::new(filter, ODD);
+        for (queue, has_residual) in queues.iter().flat_map(|queue| [(queue, false), (queue, true)]) {
+            let tile = Class::of(Pass::Forward, filter).tiles(queue.format, &queue.gpu.profile)[0];
+            let difference = case.finished(queue, tile, activation, has_residual).unwrap();
+            assert_passes(difference, queue, (filter, activation, has_residual));
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn normalisation_equals_its_twin() {
     let sizes = [(ODD, 8), (ODD, 264), (Grid { batch: 3, height: 37, width: 41 }, 24)];
     for queue in queues() {

@@ -67,6 +67,32 @@ impl ConvCase {
         Ok(y.compare(&self.output)?.worse(Difference::between(&expected, &found, queue.format)))
     }
 
+    /// The forward pass with an epilogue.
+    #[cfg(test)]
+    pub fn finished(
+        &self,
+        queue: &Queue,
+        tile: Tile,
+        activation: crate::net::activation::Activation,
+        has_residual: bool,
+    ) -> Result<Difference> {
+        let Self { filter, grid, .. } = *self;
+        let (bias, residual) = (noise(4, 8 + filter.outputs), noise(5, self.output.len()));
+        let biased = image(&added(&self.output, &bias[8..].repeat(grid.pixels())), grid);
+        let activated = crate::gpu::kernel::check::values(crate::tensor::kernels::activation::twin(activation, biased));
+        let expected = if has_residual { added(&activated, &residual) } else { activated };
+
+        let x = Guarded::new(queue, &self.input, filter.inputs)?;
+        let (y, residual) =
+            (Guarded::new(queue, &self.gradient, filter.outputs)?, Guarded::new(queue, &residual, filter.outputs)?);
+        let (weights, bias) = (queue.upload_activations(&self.weights)?, queue.upload(&bias)?);
+        let (bias, residual) = (At { buffer: &bias, offset: 8 }, has_residual.then(|| residual.view()));
+        let output = Output::Finish(super::epilogue::Epilogue { bias, activation, residual });
+        let (product, weights) = (Product { pass: Pass::Forward, filter, grid }, At { buffer: &weights, offset: 0 });
+        queue.launch(|gpu| convolve(gpu, product, tile, x.view(), weights, y.view(), output))?;
+        y.compare(&expected)
+    }
+
     /// What [`Output::StoreAndSum`] adds up to.
     fn totals(&self) -> Vec<f32> {
         column_sums(&with_squares(&self.output), 2 * self.filter.outputs)

@@ -1,17 +1,19 @@
 //! Dense convolution as an implicit matrix product: forward, the data gradient and the weight gradient.
 
 pub mod check;
+mod epilogue;
 mod gemm;
 mod packed;
 pub mod product;
 pub mod weight_gradient;
 pub mod weights;
 
+use epilogue::Epilogue;
 use product::{Output, convolve, sum_rows};
 use weight_gradient::{scratch_floats, weight_gradient};
 
 use super::routing;
-use crate::gpu::compile::layout::Bundle;
+use crate::gpu::compile::layout::{Bundle, Offset};
 use crate::gpu::compile::{Partial, Phase, Place, Plan, Step};
 use crate::gpu::kernel::view::At;
 use crate::gpu::tiling::{Filter, Pass, Shape};
@@ -31,6 +33,21 @@ pub fn forward(plan: &mut Plan, bundle: &Bundle, filter: Filter, z: Place, sum: 
     });
     plan.push(Step { product: Some(shape), ..step });
     partial
+}
+
+/// A whole chain of a convolution, a bias, an activation and an addition, in one launch. It keeps nothing for a
+/// backward pass.
+pub fn whole_chain(plan: &mut Plan, bundle: &Bundle, filter: Filter) {
+    let (shape, chain) = (Shape { pass: Pass::Forward, filter, stride: bundle.stride }, bundle.parts[0].chain);
+    let (from, to, offset) = (plan.value(bundle.input), plan.value(chain.output), bundle.weights);
+    let (bias, residual) = (Offset::Parameters(bundle.vectors.beta), chain.residual.map(|node| plan.value(node)));
+    let step = Step::new(Phase::Forward, [from, to].into_iter().chain(residual), move |gpu, run| {
+        let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
+        let (weights, residual) = (At { buffer: &run.buffers.forward, offset }, residual.map(|place| run.view(place)));
+        let epilogue = Epilogue { bias: run.at(bias), activation: chain.activation, residual };
+        convolve(gpu, product, tile, run.view(from), weights, run.view(to), Output::Finish(epilogue));
+    });
+    plan.push(Step { product: Some(shape), ..step });
 }
 
 /// `gradient` is that of the convolution's output.

@@ -7,12 +7,14 @@ use cubecl::cmma::{self, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
+use super::epilogue::{Epilogue, Operands, finish_fragments, finish_quads};
 use super::gemm::{Sums, fetch, has_sub_tile, loader, multiply, owner, stash, zero_sums};
 use super::packed::halves;
 use crate::gpu::kernel::view::{At, Four, Quad, Rows, View, load_if, splat};
 use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
 use crate::gpu::tiling::{Blocking, Filter, Pass, Product, Tile};
+use crate::net::activation::Activation;
 
 /// What happens to the results.
 #[derive(Clone, Copy)]
@@ -22,6 +24,8 @@ pub enum Output<'a> {
     Add,
     /// Stored, and summed for BatchNorm: this buffer gets `[tile][channel / 4][sum, sum of squares][4]`.
     StoreAndSum(&'a Buffer),
+    /// Stored after an epilogue, in the forward pass only. Each activation makes a variant of the kernel.
+    Finish(Epilogue<'a>),
 }
 
 /// Rows of sums that [`Output::StoreAndSum`] writes.
@@ -49,9 +53,15 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
         Pass::DataGradient | Pass::WeightGradient => (1, filter.stride, filter.kernel - 1 - filter.pad),
     };
     let (mode, sums) = match output {
-        Output::Store => (STORE, to.buffer),
+        Output::Store | Output::Finish(_) => (STORE, to.buffer),
         Output::Add => (ADD, to.buffer),
         Output::StoreAndSum(sums) => (STORE_AND_SUM, sums),
+    };
+    let (finishes, epilogue) = match output {
+        Output::Finish(epilogue) => (true, epilogue),
+        Output::Store | Output::Add | Output::StoreAndSum(_) => {
+            (false, Epilogue { bias: weights, activation: Activation::Identity, residual: None })
+        }
     };
     let tiles = sum_rows(product, tile);
     let each = tiles.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
@@ -61,11 +71,12 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
         unsafe {
             launch!(gpu, [across, each.min(tiles - first), 1], blocking.threads, convolve_kernel<Loaded, Staged>(
                 [from.buffer], [weights.buffer], mut [to.buffer], mut [sums],
+                [epilogue.bias.buffer], [epilogue.residual.unwrap_or(from).buffer],
                 &from.rows(lanes), &Rows { offset: weights.offset / lanes, pitch: to.columns / lanes },
                 &to.rows(lanes),
                 &Window { pixels: grid.pixels(), height: grid.height, width: grid.width, vectors: from.columns / lanes, kernel: filter.kernel, stride, pad },
-                spread, first, mode,
-                const blocking, const filter.pointwise(),
+                spread, first, mode, &epilogue.operands(lanes),
+                const blocking, const filter.pointwise(), const finishes, const epilogue.activation,
             ));
         }
         gpu.count_flops(product.flops() / tiles * each.min(tiles - first));
@@ -92,12 +103,12 @@ numbers! {
 
 /// Where a workgroup's results go.
 #[derive(CubeType)]
-struct Place {
-    tile: usize,
+pub struct Place {
+    pub tile: usize,
     /// In vectors, like `columns`.
-    first_column: usize,
-    columns: usize,
-    pixels: usize,
+    pub first_column: usize,
+    pub columns: usize,
+    pub pixels: usize,
     width: usize,
     /// The data gradient's stride, and this workgroup's position in it as an offset in pixels.
     spread: usize,
@@ -130,6 +141,8 @@ fn convolve_kernel<P: Numeric, S: Numeric>(
     weights: &[Vector<P, Four>],
     to: &mut [Vector<P, Four>],
     totals: &mut [Quad],
+    biases: &[Quad],
+    residual: &[Vector<P, Four>],
     from_rows: &Rows,
     weight_rows: &Rows,
     to_rows: &Rows,
@@ -137,8 +150,11 @@ fn convolve_kernel<P: Numeric, S: Numeric>(
     spread: usize,
     first_tile: usize,
     mode: u32,
+    operands: &Operands,
     #[comptime] b: Blocking,
     #[comptime] pointwise: bool,
+    #[comptime] finishes: bool,
+    #[comptime] activation: Activation,
 ) {
     // `spread` is 1 or 2, so `odd` serves as both the mask and the shift that divide by it.
     let odd = spread - 1;
@@ -209,13 +225,20 @@ fn convolve_kernel<P: Numeric, S: Numeric>(
     }
     sync_cube();
 
-    if comptime!(b.matrix || b.packed) {
-        write_fragments(&sums, &mut shared, to, to_rows, &place, b);
+    if comptime!(finishes && (b.matrix || b.packed)) {
+        share_fragments(&sums, &mut shared, b);
+        finish_fragments(&shared, biases, residual, to, to_rows, operands, &place, b, activation);
+    } else if comptime!(finishes) {
+        finish_quads(&sums, biases, residual, to, to_rows, operands, &place, b, activation);
     } else {
-        write_quads(&sums, &mut shared, to, to_rows, &place, b);
-    }
-    if mode == STORE_AND_SUM {
-        write_totals(&shared, totals, &place, b);
+        if comptime!(b.matrix || b.packed) {
+            write_fragments(&sums, &mut shared, to, to_rows, &place, b);
+        } else {
+            write_quads(&sums, &mut shared, to, to_rows, &place, b);
+        }
+        if mode == STORE_AND_SUM {
+            write_totals(&shared, totals, &place, b);
+        }
     }
 }
 
@@ -257,12 +280,12 @@ fn gather<P: Numeric>(
 
 /// Four of the eight halves in `words`.
 #[cube]
-fn unpack(words: Vector<u32, Four>, #[comptime] half: usize) -> Quad {
+pub fn unpack(words: Vector<u32, Four>, #[comptime] half: usize) -> Quad {
     Vector::cast_from(halves(words, half))
 }
 
 #[cube]
-fn pack(low: Quad, high: Quad) -> Vector<u32, Four> {
+pub fn pack(low: Quad, high: Quad) -> Vector<u32, Four> {
     let low = Vector::<u32, Const<2>>::reinterpret(Vector::<f16, Four>::cast_from(low));
     let high = Vector::<u32, Const<2>>::reinterpret(Vector::<f16, Four>::cast_from(high));
     let mut words = Vector::<u32, Four>::empty();
@@ -276,14 +299,7 @@ fn pack(low: Quad, high: Quad) -> Vector<u32, Four> {
 /// A fragment's layout is the driver's secret, so results pass through shared memory and leave in whole rows.
 /// Those of packed f16 take the same way.
 #[cube]
-fn write_fragments<P: Numeric, S: Numeric>(
-    sums: &Sums,
-    shared: &mut Shared<[Vector<S, Four>]>,
-    to: &mut [Vector<P, Four>],
-    rows: &Rows,
-    place: &Place,
-    #[comptime] b: Blocking,
-) {
+fn share_fragments<S: Numeric>(sums: &Sums, shared: &mut Shared<[Vector<S, Four>]>, #[comptime] b: Blocking) {
     let pitch = comptime!(b.right.pitch);
     if comptime!(b.packed) {
         let (down, across) = owner(b);
@@ -304,7 +320,19 @@ fn write_fragments<P: Numeric, S: Numeric>(
         }
     }
     sync_cube();
+}
 
+#[cube]
+fn write_fragments<P: Numeric, S: Numeric>(
+    sums: &Sums,
+    shared: &mut Shared<[Vector<S, Four>]>,
+    to: &mut [Vector<P, Four>],
+    rows: &Rows,
+    place: &Place,
+    #[comptime] b: Blocking,
+) {
+    share_fragments(sums, shared, b);
+    let pitch = comptime!(b.right.pitch);
     let (first_row, column) = loader(b.right);
     let mut low_sum = splat(0.0);
     let mut low_squares = splat(0.0);
