@@ -17,6 +17,9 @@ pub use rules::Rules;
 use crate::geometry::{Detection, Label, Original};
 use crate::metrics::results::{CURVE_POINTS, ClassResult, Confusion, Curves, Metrics, Validation};
 
+/// One image's detections and labels.
+type Judged<'a> = (&'a [Detection<Original>], &'a [Label<Original>]);
+
 /// The number of IoU thresholds: 0.5, 0.55 ... 0.95.
 const THRESHOLDS: usize = 10;
 const CONFUSION_CONFIDENCE: f32 = 0.25;
@@ -54,7 +57,7 @@ impl Tally {
     }
 
     /// Adds the images in order, and matches them on all cores.
-    pub fn add_all(&mut self, images: &[(&[Detection<Original>], &[Label<Original>])]) {
+    pub fn add_all(&mut self, images: &[Judged]) {
         let matched: Vec<_> =
             images.par_iter().map(|(found, labels)| true_positives(self.rules, found, labels)).collect();
         images.iter().zip(matched).for_each(|((found, labels), correct)| self.add_matched(found, correct, labels));
