@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch_yolov5 import SPPF, Hyp, Model, assign, losses
+from torch_yolov5 import SPPF, Hyp, Matcher, Model, assign, assign_all, losses
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "tests/fixtures/yolov5"
@@ -51,6 +51,7 @@ class Case:
     targets: Tensor
     hyp: Hyp = HYP
     mixed: bool = False
+    match: Matcher = assign_all
 
     def copy(self, dtype: torch.dtype = torch.float32, moved_by: float = 0) -> "Case":
         model = copy.deepcopy(self.model).to(dtype)
@@ -70,7 +71,8 @@ class Case:
 
     def backward(self, levels: list[Tensor]) -> Json:
         """Sends the sum of the losses, times the number of images, backward, and returns them."""
-        terms = losses(levels, self.model.head.anchors, self.targets.to(self.dtype), self.hyp, self.images.shape[2])
+        targets = self.targets.to(self.dtype)
+        terms = losses(levels, self.model.head.anchors, targets, self.hyp, self.images.shape[2], self.match)
         total = terms.sum() * len(self.images)
         torch.autograd.backward(total * (LOSS_SCALE if self.mixed else 1))
         for parameter in self.model.parameters():

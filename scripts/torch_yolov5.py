@@ -1,4 +1,4 @@
-"""YOLOv5's network and loss in plain PyTorch, for make_reference.py and torch_speed.py.
+"""YOLOv5's network and loss in plain PyTorch, for make_reference.py, torch_speed.py and torch_yolov7.py.
 
 It reads the model files in configs/models, and its state dict has the names of YOLOv5's own.
 """
@@ -6,7 +6,7 @@ It reads the model files in configs/models, and its state dict has the names of 
 # mypy: allow-subclassing-any
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -170,6 +170,11 @@ class Hyp:
     label_smoothing: float = 0.0
 
 
+# For each level, what `assign` gives.
+Matches = list[tuple[Tensor, Tensor]]
+Matcher = Callable[[Sequence[Tensor], Tensor, Tensor, Hyp], Matches]
+
+
 def assign(targets: Tensor, anchors: Tensor, height: int, width: int, anchor_t: float) -> tuple[Tensor, Tensor]:
     """One level's matches: rows of image, anchor, y, x and class, and their boxes in cells, from that cell's corner.
 
@@ -218,12 +223,19 @@ def cross_entropy(logits: Tensor, wanted: Tensor, positive_weight: float, gamma:
     return each.mean()
 
 
-def losses(levels: Sequence[Tensor], anchors: Tensor, targets: Tensor, hyp: Hyp, imgsz: int) -> Tensor:
+def assign_all(levels: Sequence[Tensor], anchors: Tensor, targets: Tensor, hyp: Hyp) -> Matches:
+    pairs = zip(levels, anchors, strict=True)
+    return [assign(targets, sizes, logits.shape[2], logits.shape[3], hyp.anchor_t) for logits, sizes in pairs]
+
+
+def losses(
+    levels: Sequence[Tensor], anchors: Tensor, targets: Tensor, hyp: Hyp, imgsz: int, match: Matcher = assign_all
+) -> Tensor:
     """The box, objectness and class terms with their gains. It needs several classes, and a match on each level."""
+    matches = match(levels, anchors, targets, hyp)
     classes = levels[0].shape[-1] - 5
     terms = []
-    for logits, sizes, balance in zip(levels, anchors, BALANCE, strict=True):
-        places, wanted = assign(targets, sizes, logits.shape[2], logits.shape[3], hyp.anchor_t)
+    for logits, sizes, balance, (places, wanted) in zip(levels, anchors, BALANCE, matches, strict=True):
         image, anchor, y, x, label = places.T
         matched = logits[image, anchor, y, x]
         doubled = 2 * matched[:, :4].sigmoid()

@@ -17,7 +17,7 @@ use crate::net::fold::fold;
 use crate::net::params::fresh_weights;
 use crate::net::summary::Summary;
 use crate::net::weights::HostTensor;
-use crate::support::shared;
+use crate::support::{fixture, shared};
 use crate::tensor::{Exchange, Loss, read};
 
 const TRAINED: [&str; 3] = ["tiny", "base", "x"];
@@ -83,6 +83,25 @@ fn check_training(file: &Recorded, backend: &Backend) {
 fn check(backend: &Backend) {
     TRAINED.iter().chain(&ONLY_LOADED).for_each(|name| check_forward(&load(name), backend));
     TRAINED.iter().for_each(|name| check_training(&load(name), backend));
+}
+
+/// The network in `tests/fixtures/yolov7`, whose values `scripts/make_yolov7_reference.py` made.
+fn check_narrow(backend: &Backend) {
+    let stem = fixture("yolov7/narrow");
+    let file = Recorded::load(&stem.with_extension("pt"), &stem, &fixture("yolov5/forward.safetensors"));
+    check_forward(&file, backend);
+    check_training(&file, backend);
+}
+
+#[test]
+fn the_cpu_agrees_with_pytorch_on_the_narrow_network() {
+    check_narrow(&Backend::CPU);
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn every_path_agrees_with_pytorch_on_the_narrow_network() {
+    Backend::gpu_paths().iter().for_each(check_narrow);
 }
 
 #[test]
