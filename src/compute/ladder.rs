@@ -1,5 +1,5 @@
-//! The order in which kernels are tried: matrix units, packed f16, f16 and f32, then the same in WGSL, then the card's
-//! other API. Within each of those ways, measured speed changes the order.
+//! The order in which kernels are tried: matrix units, f16 and f32, then the same in WGSL, then the card's other API.
+//! Within each of those ways, measured speed changes the order.
 
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +13,6 @@ use crate::gpu::{self, Path, Selection};
 const MIXED_BONUS: f64 = 1.5;
 /// Keeps noise from deciding between equals.
 const MATRIX_BONUS: f64 = 1.05;
-/// Packed f16 rounds more often, so it must be clearly faster.
-const PACKED_BONUS: f64 = 0.9;
 
 /// What the kernels are for, and which the flags allow.
 #[derive(Clone, Debug)]
@@ -53,10 +51,7 @@ impl Way for Target {
     }
 
     fn paths(&self, wish: &Wish) -> Vec<Path> {
-        let mut paths = gpu::paths(&self.profile, wish.mixed, wish.matrix);
-        // A software driver has no f16 arithmetic to gain from.
-        paths.retain(|path| !(path.packed && self.is_software()));
-        paths
+        gpu::paths(&self.profile, wish.mixed, wish.matrix)
     }
 
     fn has_tiles_worth_timing(&self) -> bool {
@@ -96,9 +91,8 @@ fn best_of<W: Way>(way: &W, wish: &Wish, ask: Ask<W>) -> Result<Option<Chosen>> 
         }
     }
     let bonus = |has: bool, bonus| if has { bonus } else { 1.0 };
-    let worth = |&(path, speed): &(Path, f64)| {
-        speed * bonus(path.mixed, MIXED_BONUS) * bonus(path.matrix, MATRIX_BONUS) * bonus(path.packed, PACKED_BONUS)
-    };
+    let worth =
+        |&(path, speed): &(Path, f64)| speed * bonus(path.mixed, MIXED_BONUS) * bonus(path.matrix, MATRIX_BONUS);
     let mut ranked = timed.clone();
     ranked.sort_by(|a, b| worth(b).total_cmp(&worth(a)));
     for &(path, speed) in &ranked {
@@ -151,9 +145,9 @@ mod tests {
     use super::*;
     use crate::error::ErrorKind;
 
-    const MATRIX: Path = Path { matrix: true, ..HALF };
-    const HALF: Path = Path { mixed: true, ..SINGLE };
-    const SINGLE: Path = Path::SINGLE;
+    const MATRIX: Path = Path { mixed: true, matrix: true };
+    const HALF: Path = Path { mixed: true, matrix: false };
+    const SINGLE: Path = Path { mixed: false, matrix: false };
 
     impl Way for &'static str {
         fn fingerprint(&self) -> String {

@@ -146,7 +146,7 @@ mod tests {
 
     fn check(job: Job) -> Question {
         let model = crate::families::load_spec("tiny".as_ref()).unwrap();
-        Question::Check(Selection::by_rule(gpu::Path { mixed: true, matrix: true, packed: false }), model, job)
+        Question::Check(Selection::by_rule(gpu::Path { mixed: true, matrix: true }), model, job)
     }
 
     fn passed() -> Result<Answer> {
@@ -174,10 +174,8 @@ mod tests {
     fn a_check_is_remembered_only_for_the_same_fusions_and_a_timing_for_all() {
         let folder = tempfile::tempdir().unwrap();
         let without = |list| Verdicts { fusions: Fusions::without(list).ok(), ..Verdicts::at(folder.path()) };
-        let (training, speed) = (
-            check(Job::Training(Optimizer::Sgd)),
-            Question::Speed(gpu::Path { mixed: true, matrix: true, packed: false }),
-        );
+        let (training, speed) =
+            (check(Job::Training(Optimizer::Sgd)), Question::Speed(gpu::Path { mixed: true, matrix: true }));
         without("stem").answer_in(true, &training, passed).unwrap();
         without("stem").answer_in(true, &speed, || Ok(Answer::Speed(1e9))).unwrap();
         for question in [training, check(Job::Inference)] {

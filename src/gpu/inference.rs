@@ -102,9 +102,7 @@ impl Inference {
             let from = &from[..bias.len() * self.format.bytes()];
             match self.format {
                 Format::Single => row.copy_from_slice(bytemuck::cast_slice(from)),
-                Format::Half | Format::Packed | Format::Matrix(_) => {
-                    bytemuck::cast_slice::<u8, f16>(from).convert_to_f32_slice(row)
-                }
+                Format::Half | Format::Matrix(_) => bytemuck::cast_slice::<u8, f16>(from).convert_to_f32_slice(row),
             }
             row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
         }

@@ -27,17 +27,11 @@ pub struct Path {
     pub mixed: bool,
     /// Convolutions on matrix units, which need `mixed`.
     pub matrix: bool,
-    /// Convolutions on pairs of f16, which need `mixed` too.
-    pub packed: bool,
 }
 
 impl Path {
-    #[cfg(test)]
-    pub const SINGLE: Self = Self { mixed: false, matrix: false, packed: false };
-
     fn of(format: Format) -> Self {
-        let (matrix, packed) = (matches!(format, Format::Matrix(_)), format == Format::Packed);
-        Self { mixed: format != Format::Single, matrix, packed }
+        Self { mixed: format != Format::Single, matrix: matches!(format, Format::Matrix(_)) }
     }
 
     fn format(self, target: &Target) -> Result<Format> {
@@ -50,7 +44,6 @@ impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match (self.mixed, self.matrix) {
             (true, true) => "mixed precision, matrix units",
-            (true, false) if self.packed => "mixed precision, packed f16",
             (true, false) => "mixed precision, no matrix units",
             (false, _) => "f32, no matrix units",
         })

@@ -22,15 +22,6 @@ impl Backend {
         self.0.as_ref().is_some_and(|kernels| kernels.path().mixed)
     }
 
-    /// The largest error allowed in a logit.
-    pub fn logit_tolerance(&self) -> f64 {
-        match self.0.as_ref().map(Kernels::path) {
-            Some(path) if path.packed => 0.25 * gpu::kernel::check::PACKED_ROUNDING,
-            Some(path) if path.mixed => 0.25,
-            _ => 5e-4,
-        }
-    }
-
     pub fn forward(&self, graph: &Graph, weights: &Weights) -> Box<dyn Forward> {
         match &self.0 {
             Some(kernels) => kernels.inference(graph, weights).unwrap(),

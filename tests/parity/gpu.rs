@@ -13,7 +13,7 @@ use crate::net::batch::{Batch, Images, Target};
 use crate::net::engine::{Collective, Engine, Optimizer, State, Update};
 use crate::net::weights::Weights;
 
-pub const SINGLE: gpu::Path = gpu::Path::SINGLE;
+pub const SINGLE: gpu::Path = gpu::Path { mixed: false, matrix: false };
 pub const UPDATE: Update =
     Update { lr: [0.02, 0.01, 0.03], momentum: 0.9, weight_decay: 0.05, clip_norm: 1.0, ema_decay: 0.5 };
 

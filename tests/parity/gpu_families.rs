@@ -94,9 +94,7 @@ fn odd_models_pass_the_check_on_every_path_and_with_every_fusion_off() {
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn stock_models_pass_the_check_in_mixed_precision() {
     let gpu = test_gpu();
-    // A software adapter never trains with packed f16.
-    let path = gpu::paths(&gpu.profile, true, !gpu.is_software()).into_iter().find(|path| !path.packed);
-    let kernels = Kernels::by_rule(&gpu, path.unwrap()).unwrap();
+    let kernels = Kernels::by_rule(&gpu, gpu::paths(&gpu.profile, true, !gpu.is_software())[0]).unwrap();
     let names = [
         "yolov8n",
         "yolo26n",
@@ -186,8 +184,7 @@ fn burns_own_kernels_give_the_gradients_that_ours_do() {
         let [median, largest] = gradient_errors(&gradients(trainer(&gpu, path, &trial)), &expected);
         println!("{name}, {path}: median error {median:.1e}, largest {largest:.1e}");
         // On an H200, rounding to f16 gives a median of 0.026 to 0.039, and at most 0.053.
-        let rounding = if path.packed { gpu::kernel::check::PACKED_ROUNDING } else { 1.0 };
-        let limits = if path.mixed { [0.06 * rounding, 0.1 * rounding] } else { [1e-3, 1e-2] };
+        let limits = if path.mixed { [0.06, 0.1] } else { [1e-3, 1e-2] };
         assert!(median <= limits[0] && largest <= limits[1], "{path}: {median}, {largest}");
     }
 }

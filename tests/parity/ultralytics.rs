@@ -67,7 +67,7 @@ fn check_forward(file: &Recorded, backend: &Backend) {
     let found = backend.forward(&file.model.graph, &file.weights).forward(&file.batch.images).unwrap();
     for (found, expected) in found.iter().flatten().zip(expected.iter().flatten()) {
         let error = largest_error(&found.values, &expected.values);
-        assert!(error <= backend.logit_tolerance(), "{what}: logits are off by {error}");
+        assert!(error <= if backend.is_mixed() { 0.25 } else { 5e-4 }, "{what}: logits are off by {error}");
     }
     let (decoder, HostTensor { shape, values }) = (file.model.head.decoder(&file.weights), &file.tensors["decoded"]);
     for (outputs, expected) in found.iter().zip(values.chunks(shape[1] * shape[2])).filter(|_| !backend.is_mixed()) {

@@ -50,7 +50,11 @@ fn check_forward(file: &Recorded, backend: &Backend) {
     for level in 0..3 {
         let raw = &file.tensors[&format!("raw.{level}")];
         let error = largest_error(&of_both_images(level), &rearranged(raw, raw.shape[2], raw.shape[4]));
-        assert!(error <= backend.logit_tolerance(), "{} on {backend}: logits are off by {error}", file.name);
+        assert!(
+            error <= if backend.is_mixed() { 0.25 } else { 5e-4 },
+            "{} on {backend}: logits are off by {error}",
+            file.name
+        );
     }
     let decoder = file.model.head.decoder(&file.weights);
     let rows =

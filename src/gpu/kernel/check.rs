@@ -13,9 +13,6 @@ use crate::gpu::runtime::Buffer;
 use crate::gpu::runtime::Format;
 use crate::gpu::runtime::Queue;
 
-/// Packed f16 rounds after every product, which makes a convolution's error about so many times larger.
-pub const PACKED_ROUNDING: f64 = 2.5;
-
 /// Odd sides, and more pixels than any tile has rows.
 pub const ODD: Grid = Grid { batch: 2, height: 9, width: 15 };
 
@@ -33,11 +30,7 @@ impl Difference {
         let wrong = largest(&mut expected.iter().zip(found).map(|(expected, found)| expected - found));
         let error = f64::from(wrong / largest(&mut expected.iter().copied()).max(f32::MIN_POSITIVE));
         // A result in f16 is rounded twice at most, by 2^-11 or, on GPUs that truncate, 2^-10 each time.
-        let tolerance = match format {
-            Format::Single => 5e-5,
-            Format::Half | Format::Matrix(_) => 2e-3,
-            Format::Packed => 2e-3 * PACKED_ROUNDING,
-        };
+        let tolerance = if format == Format::Single { 5e-5 } else { 2e-3 };
         Self { error: if error.is_nan() || expected.len() != found.len() { f64::INFINITY } else { error }, tolerance }
     }
 

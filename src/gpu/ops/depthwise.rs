@@ -121,13 +121,15 @@ fn weight_gradient(
     total: At,
 ) {
     let ([across, down, _], sweep, count) = sweep(grid.pixels(), input.columns, WORKGROUPS);
-    // SAFETY: as above, and each workgroup writes its own row of taps within `scratch_floats`.
+    // A workgroup takes a row of taps, if their sums fit in the least shared memory that a device may have.
+    let taps = if kernel <= 3 { kernel } else { 1 };
+    // SAFETY: as above, and each workgroup writes its own taps within `scratch_floats`.
     unsafe {
-        launch!(gpu, [across, down, kernel], THREADS, depthwise_weights_kernel<Stored>(
+        launch!(gpu, [across, down, kernel * kernel / taps], THREADS, depthwise_weights_kernel<Stored>(
             [input.buffer], [gradient.buffer], mut [scratch],
             &input.rows(4), &gradient.rows(4), &sweep,
             grid.height, grid.width,
-            const kernel,
+            const kernel, const taps,
         ));
     }
     let (rows, columns) = (kernel * kernel, input.columns);
@@ -146,39 +148,57 @@ fn depthwise_weights_kernel<F: Float>(
     height: usize,
     width: usize,
     #[comptime] kernel: usize,
+    #[comptime] taps: usize,
 ) {
     let share = share(sweep);
-    let (reach, ky) = (comptime!(kernel / 2), CUBE_POS_Z as usize);
-    let mut sums = Array::<Quad>::new(kernel);
+    let (reach, first_tap) = (comptime!(kernel / 2), CUBE_POS_Z as usize * taps);
+    let (ky, first_kx) = (first_tap / kernel, first_tap % kernel);
+    let mut sums = Array::<Quad>::new(taps);
     #[unroll]
-    for kx in 0..kernel {
-        sums[kx] = splat(0.0);
+    for i in 0..taps {
+        sums[i] = splat(0.0);
     }
     for pixel in range_stepped(share.first, share.end, share.step) {
         let (y, x) = (pixel / width % height, pixel % width);
         let own = Quad::cast_from(gradient[gradient_rows.at(pixel, share.column)]);
         #[unroll]
-        for kx in 0..kernel {
-            let inside = y + ky - reach < height && x + kx - reach < width;
+        for i in 0..taps {
+            let kx = first_kx + i;
+            let inside_y = y + ky - reach < height;
+            let inside_x = x + kx - reach < width;
             let near = pixel + ky * width + kx - reach * (width + 1);
-            sums[kx] = fma(own, Quad::cast_from(load_if(inside, input, input_rows.at(near, share.column))), sums[kx]);
+            let value = load_if(inside_y && inside_x, input, input_rows.at(near, share.column));
+            sums[i] = fma(own, Quad::cast_from(value), sums[i]);
         }
     }
-    let mut shared = Shared::<[Quad]>::new_slice(THREADS);
+    // `[tap][row of threads][column]`, folded in halves until one row is left.
+    let mut shared = Shared::<[Quad]>::new_slice(comptime!(taps * THREADS));
     let thread = UNIT_POS as usize;
-    let column = CUBE_POS_X as usize * sweep.group_columns + thread;
     #[unroll]
-    for kx in 0..kernel {
-        shared[thread] = sums[kx];
+    for i in 0..taps {
+        shared[comptime!(i * THREADS) + thread] = sums[i];
+    }
+    let mut rows = share.step;
+    while rows > 1 {
         sync_cube();
-        if thread < sweep.group_columns && column < sweep.columns {
-            let mut total = splat(0.0);
-            for row in 0..share.step {
-                total += shared[row * sweep.group_columns + thread];
+        let kept = rows - rows / 2;
+        if thread < (rows - kept) * sweep.group_columns {
+            #[unroll]
+            for i in 0..taps {
+                let own = comptime!(i * THREADS) + thread;
+                let other = shared[own + kept * sweep.group_columns];
+                shared[own] += other;
             }
-            parts[((CUBE_POS_Y as usize * kernel + ky) * kernel + kx) * sweep.columns + column] = total;
         }
-        sync_cube();
+        rows = kept;
+    }
+    let column = CUBE_POS_X as usize * sweep.group_columns + thread;
+    if thread < sweep.group_columns && column < sweep.columns {
+        #[unroll]
+        for i in 0..taps {
+            let tap = CUBE_POS_Y as usize * comptime!(kernel * kernel) + first_tap + i;
+            parts[tap * sweep.columns + column] = shared[comptime!(i * THREADS) + thread];
+        }
     }
 }
 

@@ -2,33 +2,25 @@
 
 use cubecl::ir::{ElemType, FloatKind, UIntKind};
 
-use crate::device::{MatrixUnits, Profile, Vendor};
+use crate::device::{MatrixUnits, Profile};
 
 const F16: ElemType = ElemType::Float(FloatKind::F16);
 const F32: ElemType = ElemType::Float(FloatKind::F32);
 const U32: ElemType = ElemType::UInt(UIntKind::U32);
 
-/// How activations are stored and multiplied.
+/// How activations are stored and multiplied. Sums are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Single,
-    /// Stored in f16, and multiplied and summed in f32.
     Half,
-    /// Multiplied in pairs of f16, which most GPUs do at twice the rate. A few products at a time are summed in f16, and
-    /// those sums in f32.
-    Packed,
     Matrix(MatrixUnits),
 }
 
 impl Format {
     /// What a device can run, from the usually fastest down.
     pub fn offered(profile: &Profile) -> Vec<Self> {
-        // Sums in both f16 and f32 spill in Mesa's compilers for Intel, and for the Radeons that have matrix units.
-        let spills =
-            profile.vendor == Vendor::Intel || (profile.vendor == Vendor::Amd && profile.matrix_units.is_some());
-        let packed = (!spills).then_some(Self::Packed);
-        let halves = packed.into_iter().chain([Self::Half]).filter(|_| profile.f16);
-        profile.matrix_units.map(Self::Matrix).into_iter().chain(halves).chain([Self::Single]).collect()
+        let all = [profile.matrix_units.map(Self::Matrix), profile.f16.then_some(Self::Half), Some(Self::Single)];
+        all.into_iter().flatten().collect()
     }
 
     /// Bytes in one activation.
@@ -38,7 +30,7 @@ impl Format {
 
     /// Channels in one of a convolution's loads. Channel counts are padded to a multiple of it.
     pub fn lanes(self) -> usize {
-        if matches!(self, Self::Matrix(_) | Self::Packed) { 8 } else { 4 }
+        if matches!(self, Self::Matrix(_)) { 8 } else { 4 }
     }
 
     /// The types of [`Stored`](super::launch::Stored), [`Loaded`](super::launch::Loaded) and
@@ -48,7 +40,7 @@ impl Format {
             Self::Single => [F32, F32, F32],
             Self::Half => [F16, F16, F32],
             // Pairs of f16 travel as u32, because a vector has four elements at most and the widest load is 16 bytes.
-            Self::Matrix(_) | Self::Packed => [F16, U32, U32],
+            Self::Matrix(_) => [F16, U32, U32],
         }
     }
 }

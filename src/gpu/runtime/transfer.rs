@@ -63,9 +63,7 @@ impl Queue {
     pub fn read_activations(&self, buffer: &Buffer, count: usize) -> Result<Vec<f32>> {
         match self.format {
             Format::Single => self.read(buffer, count),
-            Format::Half | Format::Packed | Format::Matrix(_) => {
-                self.read_later(buffer, count)?.wait(<[f16]>::to_f32_vec)
-            }
+            Format::Half | Format::Matrix(_) => self.read_later(buffer, count)?.wait(<[f16]>::to_f32_vec),
         }
     }
 }

@@ -139,8 +139,6 @@ impl Class {
         let has_registers = matches!(profile.vendor, Vendor::Nvidia | Vendor::Amd);
         let is_matrix = matches!(format, Format::Matrix(_));
         let tiles: &[Tile] = match (is_matrix, has_registers, self.weights, self.size) {
-            _ if format == Format::Packed => self.packed_tiles(),
-
             (true, _, false, Narrow) => &const { [tile(128, 32, 32, 32, 32, 1), tile(64, 32, 32, 32, 32, 1)] },
             (true, true, false, Middle) => &const { [tile(64, 64, 32, 32, 32, 1), tile(128, 64, 32, 64, 32, 1)] },
             (true, true, false, Wide | Deep) => {
@@ -171,41 +169,21 @@ impl Class {
             (true, Narrow) | (false, Narrow | Middle | Deep) => 4,
         };
         let workgroups = per_core * (1 << (3 * profile.likely_cores() / 2).ilog2());
-        let last_resort = match format {
-            Format::Matrix(_) => tile(32, 32, 32, 32, 32, 1),
-            Format::Packed => tile(64, 64, 16, 8, 8, 1),
-            Format::Half | Format::Single => tile(32, 32, 16, 4, 4, 1),
-        };
+        let last_resort = if is_matrix { tile(32, 32, 32, 32, 32, 1) } else { tile(32, 32, 16, 4, 4, 1) };
         let pass = if self.weights { Pass::WeightGradient } else { Pass::Forward };
         let fitting: Vec<_> = tiles.iter().copied().filter(|tile| tile.fits(format, pass, profile)).collect();
         let fitting = if fitting.is_empty() { vec![last_resort] } else { fitting };
         fitting.into_iter().map(|tile| Tile { workgroups, ..tile }).collect()
     }
-
-    /// A thread's columns are one vector of eight, and in the weight gradient its rows are too. `k` terms are summed in f16.
-    fn packed_tiles(self) -> &'static [Tile] {
-        match (self.weights, self.size) {
-            (false, Size::Narrow) => &const { [tile(128, 32, 32, 4, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
-            (false, _) => &const { [tile(64, 64, 32, 4, 8, 1), tile(128, 64, 32, 8, 8, 1)] },
-            (true, Size::Narrow) => &const { [tile(64, 32, 16, 8, 8, 1), tile(128, 32, 16, 8, 8, 1)] },
-            (true, Size::Middle) => &const { [tile(64, 64, 32, 8, 8, 1), tile(64, 64, 16, 8, 8, 1)] },
-            (true, Size::Wide | Size::Deep) => &const { [tile(64, 128, 32, 8, 8, 1), tile(64, 64, 32, 8, 8, 1)] },
-        }
-    }
 }
 
-/// What `bench --tune` tries besides each class's own: forward and for the weights, with matrix units, without, and
-/// with packed f16.
-const MORE_TILES: [[&[Tile]; 2]; 3] = [
+/// What `bench --tune` tries besides each class's own: forward and for the weights, with matrix units and without.
+const MORE_TILES: [[&[Tile]; 2]; 2] = [
     [
         &[tile(256, 32, 32, 32, 32, 1), tile(64, 128, 32, 32, 32, 1), tile(128, 128, 32, 64, 32, 2)],
         &[tile(128, 128, 32, 64, 32, 2)],
     ],
     [&[tile(64, 64, 16, 4, 4, 2), tile(128, 64, 32, 8, 4, 1)], &[tile(64, 64, 16, 8, 4, 2)]],
-    [
-        &[tile(128, 128, 32, 8, 8, 1), tile(64, 128, 32, 8, 8, 1), tile(256, 32, 32, 8, 8, 1)],
-        &[tile(128, 128, 32, 8, 8, 1), tile(128, 64, 32, 8, 8, 1)],
-    ],
 ];
 
 impl Tile {
@@ -215,12 +193,7 @@ impl Tile {
         let sizes = [Size::Narrow, Size::Middle, Size::Wide, Size::Deep];
         let mut tiles: Vec<_> = sizes.iter().flat_map(|&size| Class { weights, size }.tiles(format, profile)).collect();
         let most = tiles[0].workgroups;
-        let kind = match format {
-            Format::Matrix(_) => 0,
-            Format::Half | Format::Single => 1,
-            Format::Packed => 2,
-        };
-        let more = MORE_TILES[kind][usize::from(weights)];
+        let more = MORE_TILES[usize::from(!matches!(format, Format::Matrix(_)))][usize::from(weights)];
         tiles.extend(more.iter().filter(|tile| tile.fits(format, pass, profile)));
         let splits = |tile| [8, 4, 2, 1].map(|share| Self { workgroups: most / share, ..tile });
         Vec::from_iter(std::collections::BTreeSet::from_iter(tiles.into_iter().flat_map(splits)))
@@ -280,7 +253,6 @@ pub struct Blocking {
     pub stage: usize,
     pub shared: usize,
     pub matrix: bool,
-    pub packed: bool,
     /// The matrix units' m, n and k.
     pub fragment: [usize; 3],
     /// The workgroup may have more subgroups than sub-tiles.
@@ -307,26 +279,19 @@ impl Blocking {
             }
             _ => (down * across, [1; 3], false),
         };
-        let (matrix, packed) = (matches!(format, Format::Matrix(_)), format == Format::Packed);
+        let matrix = matches!(format, Format::Matrix(_));
         let block = |rows: usize, width: usize, start| {
             let columns = width / lanes;
             let sweep = threads / columns;
-            // Rows of f16 are read together, so they are skewed across the banks.
-            Block {
-                rows,
-                columns,
-                pitch: columns + usize::from(matrix || packed),
-                sweep,
-                loads: rows.div_ceil(sweep),
-                start,
-            }
+            // A fragment's rows are read together, so they are skewed across the banks.
+            Block { rows, columns, pitch: columns + usize::from(matrix), sweep, loads: rows.div_ceil(sweep), start }
         };
         let transposed = pass == Pass::WeightGradient;
         let left = if transposed { block(k, m, 0) } else { block(m, k, 0) };
         let right = block(k, n, left.rows * left.pitch);
         let stage = right.start + right.rows * right.pitch;
         // Afterwards the same memory holds the results on their way out, and then the sums for BatchNorm.
-        let epilogue = match (transposed, matrix || packed) {
+        let epilogue = match (transposed, matrix) {
             (true, _) => 0,
             (false, true) => (m * right.pitch).max(4 * threads),
             (false, false) => down * n / 2,
@@ -349,7 +314,6 @@ impl Blocking {
             stage,
             shared,
             matrix,
-            packed,
             fragment,
             spare_subgroups,
         }
@@ -375,8 +339,6 @@ mod tests {
                         assert_eq!(block.sweep * block.columns, b.threads, "{what}");
                         assert!(block.sweep * block.loads == block.rows || block.loads == 1, "{what}");
                     }
-                    assert!(!b.packed || (b.sub_n == 8 && (b.sub_m == 8 || !b.transposed)), "{what}");
-                    assert!(b.lanes == 4 || b.transposed || b.m % b.right.sweep == 0, "{what}");
                     assert_eq!(tile.workgroups > 0, pass == Pass::WeightGradient, "{what}");
                     if let Format::Matrix(units) = format {
                         // Whichever size the driver picks, every sub-tile has a subgroup.
@@ -386,6 +348,7 @@ mod tests {
                             b.threads / units.smallest_subgroup > b.down * b.across,
                             "{what}"
                         );
+                        assert!(b.transposed || b.m % b.right.sweep == 0, "{what}");
                     }
                 }
             }

@@ -4,9 +4,11 @@ use super::product::{Output, convolve, sum_rows};
 use super::weight_gradient::{scratch_floats, weight_gradient};
 use super::weights::{copy_weights, patches};
 use crate::error::Result;
-use crate::gpu::kernel::check::{Difference, Guarded, added, differentiate, gradient_of, image, noise, tensor};
+use crate::gpu::kernel::check::{
+    Difference, Guarded, added, compare_floats, differentiate, gradient_of, image, noise, tensor,
+};
 use crate::gpu::kernel::view::{At, Grid};
-use crate::gpu::runtime::{Format, Queue};
+use crate::gpu::runtime::Queue;
 use crate::gpu::tiling::{Filter, Pass, Product, Tile};
 use crate::net::graph::Window;
 use crate::tensor::ops::conv::twin;
@@ -47,10 +49,7 @@ impl ConvCase {
             let (scratch, total) =
                 (queue.allocate(4 * scratch_floats(product, tile))?, At { buffer: &master, offset: 0 });
             queue.launch(|gpu| weight_gradient(gpu, product, tile, x.view(), y.view(), &scratch, total))?;
-            // Only packed f16 rounds any part of this sum to f16.
-            let rounding = if queue.format == Format::Packed { queue.format } else { Format::Single };
-            let found = queue.read(&master, self.weights.len())?;
-            return Ok(Difference::between(&added(&self.weights, &self.weight_gradient), &found, rounding));
+            return compare_floats(queue, &master, &added(&self.weights, &self.weight_gradient));
         }
         let (patches, bytes) = (patches(filter, 0), filter.weights() * queue.format.bytes());
         let (table, forward, mirrored) = (queue.upload(&patches)?, queue.allocate(bytes)?, queue.allocate(bytes)?);

@@ -34,7 +34,7 @@ impl Epilogue<'_> {
     }
 }
 
-/// Takes the results of matrix units, or of packed f16, from shared memory.
+/// Takes the results of matrix units from shared memory.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub fn finish_fragments<P: Numeric, S: Numeric>(

@@ -1,5 +1,4 @@
-//! The inner product that all convolution kernels share, of three kinds: on matrix units, and on register tiles in f32 or
-//! in packed f16.
+//! The inner product that all convolution kernels share, in two families: on matrix units, and on register tiles.
 //!
 //! A kernel fetches the next operand blocks into registers while it multiplies the last ones from shared memory.
 //! `P` is the element that it loads and `S` the one in shared memory (see `Format::types`).
@@ -8,11 +7,10 @@ use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
-use super::packed::multiply_packed;
 use crate::gpu::kernel::view::{Four, Quad, Rows, load_if, splat};
 use crate::gpu::tiling::{Block, Blocking};
 
-/// A sub-tile's sums. Each kind uses one of the fields.
+/// A sub-tile's sums. Each family uses one of the fields.
 #[derive(CubeType)]
 pub struct Sums {
     /// `[sub_m / m][sub_n / n]` fragments.
@@ -125,8 +123,6 @@ pub fn multiply<S: Numeric>(
         if has_sub_tile(b) {
             multiply_fragments(sums, shared, stage, b);
         }
-    } else if comptime!(b.packed) {
-        multiply_packed(&mut sums.quads, shared, stage, owner(b), b);
     } else if comptime!(b.transposed) {
         multiply_columns(sums, shared, stage, b);
     } else {

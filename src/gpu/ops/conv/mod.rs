@@ -3,7 +3,6 @@
 pub mod check;
 mod epilogue;
 mod gemm;
-mod packed;
 pub mod product;
 pub mod weight_gradient;
 pub mod weights;

@@ -9,7 +9,6 @@ use half::f16;
 
 use super::epilogue::{Epilogue, Operands, finish_fragments, finish_quads};
 use super::gemm::{Sums, fetch, has_sub_tile, loader, multiply, owner, stash, zero_sums};
-use super::packed::halves;
 use crate::gpu::kernel::view::{At, Four, Quad, Rows, View, load_if, splat};
 use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
@@ -225,13 +224,13 @@ fn convolve_kernel<P: Numeric, S: Numeric>(
     }
     sync_cube();
 
-    if comptime!(finishes && (b.matrix || b.packed)) {
+    if comptime!(finishes && b.matrix) {
         share_fragments(&sums, &mut shared, b);
         finish_fragments(&shared, biases, residual, to, to_rows, operands, &place, b, activation);
     } else if comptime!(finishes) {
         finish_quads(&sums, biases, residual, to, to_rows, operands, &place, b, activation);
     } else {
-        if comptime!(b.matrix || b.packed) {
+        if comptime!(b.matrix) {
             write_fragments(&sums, &mut shared, to, to_rows, &place, b);
         } else {
             write_quads(&sums, &mut shared, to, to_rows, &place, b);
@@ -281,7 +280,10 @@ fn gather<P: Numeric>(
 /// Four of the eight halves in `words`.
 #[cube]
 pub fn unpack(words: Vector<u32, Four>, #[comptime] half: usize) -> Quad {
-    Vector::cast_from(halves(words, half))
+    let mut pair = Vector::<u32, Const<2>>::empty();
+    pair.insert(0usize, words.extract(comptime!(2 * half)));
+    pair.insert(1usize, words.extract(comptime!(2 * half + 1)));
+    Vector::cast_from(Vector::<f16, Four>::reinterpret(pair))
 }
 
 #[cube]
@@ -297,18 +299,10 @@ pub fn pack(low: Quad, high: Quad) -> Vector<u32, Four> {
 }
 
 /// A fragment's layout is the driver's secret, so results pass through shared memory and leave in whole rows.
-/// Those of packed f16 take the same way.
 #[cube]
 fn share_fragments<S: Numeric>(sums: &Sums, shared: &mut Shared<[Vector<S, Four>]>, #[comptime] b: Blocking) {
     let pitch = comptime!(b.right.pitch);
-    if comptime!(b.packed) {
-        let (down, across) = owner(b);
-        #[unroll]
-        for i in 0..b.sub_m {
-            let words = pack(sums.quads[comptime!(2 * i)], sums.quads[comptime!(2 * i + 1)]);
-            shared[(down + comptime!(i * b.down)) * pitch + across] = Vector::cast_from(words);
-        }
-    } else if has_sub_tile(b) {
+    if has_sub_tile(b) {
         let (down, across) = owner(b);
         let corner = down * comptime!(b.sub_m * pitch) + across * comptime!(b.sub_n / 8);
         let columns = comptime!(b.sub_n / b.fragment[1]);
@@ -426,7 +420,7 @@ fn write_totals<S: Numeric>(
     let width = place.columns * per_vector;
     for column in range_stepped(UNIT_POS as usize, min(comptime!(b.n / 2), width - first), b.threads) {
         let mut total = splat(0.0);
-        for group in 0..comptime!(if b.matrix || b.packed { b.right.sweep } else { b.down }) {
+        for group in 0..comptime!(if b.matrix { b.right.sweep } else { b.down }) {
             total += Quad::reinterpret(shared[group * comptime!(b.n / 2) + column]);
         }
         totals[place.tile * width + first + column] = total;

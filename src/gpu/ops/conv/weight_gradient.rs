@@ -203,11 +203,6 @@ fn write_part(sums: &Sums, parts: &mut [Quad], corner: usize, pitch: usize, #[co
                 cmma::store(&mut parts[start..end], sums.fragments.index(i), 4 * pitch as u32, MatrixLayout::RowMajor);
             }
         }
-    } else if comptime!(b.packed) {
-        #[unroll]
-        for i in 0..comptime!(2 * b.sub_m) {
-            parts[corner + (8 * down + comptime!(i / 2)) * pitch + 2 * across + comptime!(i % 2)] = sums.quads[i];
-        }
     } else {
         let columns = comptime!(b.sub_n / 4);
         #[unroll]
