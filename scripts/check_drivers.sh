@@ -27,7 +27,12 @@ said() { grep -qE "$1" "$work/log" || fail "it did not say '$1'"; }
 
 # Four updates, as on a device's first use.
 train() {
-    rm -rf "$work/cache/verdicts" "$work/exp"
+    rm -rf "$work/cache/verdicts"
+    train_again "$@"
+}
+
+train_again() {
+    rm -rf "$work/exp"
     "$program" --data shapes.yaml --weights '' --cfg tiny --imgsz 64 --batch-size 64 --epochs 1 --noplots --device 0 \
         --project "$work" "$@" >"$work/log" 2>&1 || fail "it did not train"
 }
@@ -74,7 +79,11 @@ rounding() {
     stand_ins "$work"
     python_tools
     echo "obj: 1000000.0" >"$work/overflow.yaml"
-    VK_INSTANCE_LAYERS=VK_LAYER_TEST_pretend HW_RTZ=1 HW_DUMP="$work" train --no-matrix --hyp "$work/overflow.yaml"
+    local -x VK_INSTANCE_LAYERS=VK_LAYER_TEST_pretend HW_RTZ=1 HW_DUMP="$work"
+    train --no-matrix
+    # A software driver may be fastest in f32. Among equal timings, mixed precision wins.
+    sed -i 's/^{"Speed":.*/{"Speed":1e9}/' "$work"/cache/verdicts/*/*/*.json
+    train_again --no-matrix --hyp "$work/overflow.yaml"
     said '^Device: .*SPIR-V.*mixed precision'
     "$python" - "$work/exp/weights/last.mpk" <<'END' || fail "not all four updates were skipped"
 import pathlib, sys, msgpack
