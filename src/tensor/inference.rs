@@ -6,10 +6,11 @@ use std::sync::{Mutex, PoisonError};
 use burn::backend::tensor::FloatTensor;
 
 use super::kernels::activation::add_bias;
-use super::kernels::conv::{Conv, add};
+use super::kernels::conv::add;
 use super::kernels::depthwise::{self, Depthwise};
+use super::kernels::infer::Prepared;
 use super::kernels::over_pixels;
-use super::ops::{Buffers, Map, attention, conv, resample};
+use super::ops::{Buffers, Map, attention, resample};
 use super::storage::Storage;
 use crate::error::Result;
 use crate::net::batch::{Images, Logits};
@@ -40,7 +41,8 @@ pub fn cpu_forward(backend: CpuBackend, graph: &Graph, weights: &Weights) -> Res
 /// A chain's parameters, laid out once for the kernels.
 #[derive(Default)]
 struct Packed {
-    /// A dense convolution's weights, each tap of a depthwise one, or a scale.
+    dense: Option<Prepared>,
+    /// Each tap of a depthwise convolution, or a scale.
     filters: Vec<Vec<f32>>,
     bias: Vec<f32>,
 }
@@ -48,10 +50,12 @@ struct Packed {
 impl Packed {
     fn new(chain: &Chain, graph: &Graph, weights: &Weights) -> Self {
         let tensor = |param| &weights[graph.name(param)];
-        let mut filters = match chain.filters {
-            Some(Filters::Dense { weight, .. }) => vec![conv::packed(tensor(weight))],
-            Some(Filters::Depthwise { weight, kernel }) => depthwise::taps(&tensor(weight).values, kernel),
-            None => Vec::new(),
+        let (dense, mut filters) = match chain.filters {
+            Some(Filters::Dense { weight, window }) => {
+                (Some(Prepared::new(pulp::Arch::new(), tensor(weight), window)), Vec::new())
+            }
+            Some(Filters::Depthwise { weight, kernel }) => (None, depthwise::taps(&tensor(weight).values, kernel)),
+            None => (None, Vec::new()),
         };
         let mut bias = vec![0.0; graph.nodes[chain.output].channels];
         match chain.affine {
@@ -60,29 +64,29 @@ impl Packed {
             Some(Affine::Norm(_)) => unreachable!("a folded graph has no BatchNorm"),
             None => {}
         }
-        Self { filters, bias: over_pixels(&bias) }
+        Self { dense, filters, bias: over_pixels(&bias) }
     }
 
     /// Each piece of the output is finished while it is in the cache.
-    fn run(&self, chain: &Chain, x: Map, residual: Option<Map>, outputs: usize, out: &mut [f32]) {
+    fn run(&self, chain: &Chain, x: Map, residual: Option<Map>, out: &mut [f32], scratch: &mut Vec<f32>) {
         let Map { values, height, width, channels } = x;
-        let mut in_pieces = |len: usize, fill: &dyn Fn(usize, &mut [f32])| {
+        let mut in_pieces = |len: usize, fill: &mut dyn FnMut(usize, &mut [f32])| {
             for (index, out) in out.chunks_mut(len).enumerate() {
                 fill(index, out);
                 add_bias(out, &self.bias, chain.activation);
                 residual.iter().for_each(|residual| add(out, &residual.values[index * len..]));
             }
         };
-        match chain.filters {
-            Some(Filters::Dense { window, .. }) => {
-                let conv = Conv { window, height, width, inputs: channels, outputs };
-                in_pieces(conv.tile_len(), &|tile, out| conv.forward_tile(values, &self.filters[0], tile, out));
+        match (&self.dense, chain.filters) {
+            (Some(dense), _) => {
+                let conv = dense.on(height, width);
+                in_pieces(dense.piece_len(conv), &mut |piece, out| dense.forward(conv, values, piece, out, scratch));
             }
-            Some(Filters::Depthwise { kernel, .. }) => {
+            (None, Some(Filters::Depthwise { kernel, .. })) => {
                 let conv = Depthwise { kernel, height, width, channels };
-                in_pieces(conv.row_len(), &|row, out| conv.forward_row(values, &self.filters, row, out));
+                in_pieces(conv.row_len(), &mut |row, out| conv.forward_row(values, &self.filters, row, out));
             }
-            None => in_pieces(width * channels, &|row, out| {
+            (None, _) => in_pieces(width * channels, &mut |row, out| {
                 out.copy_from_slice(&values[row * out.len()..][..out.len()]);
                 for scale in &self.filters {
                     out.iter_mut().zip(scale.iter().cycle()).for_each(|(value, scale)| *value *= scale);
@@ -130,7 +134,7 @@ impl<B: Storage> Network<B> {
                     // The caller keeps the outputs, so they must not take a buffer with them.
                     let (len, is_kept) = (shape.iter().product(), self.graph.outputs.contains(&chain.output));
                     let mut out = if is_kept { vec![0.0; len] } else { buffers.take(len) };
-                    packed.run(chain, map(chain.input), chain.residual.map(map), node.channels, &mut out);
+                    packed.run(chain, map(chain.input), chain.residual.map(map), &mut out, &mut buffers.scratch);
                     Some((chain.output, out))
                 }
             };

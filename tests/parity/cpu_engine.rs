@@ -213,6 +213,10 @@ impl Collective for Partner {
         values.iter_mut().zip(theirs).for_each(|(value, theirs)| *value += theirs);
         Ok(())
     }
+
+    fn sum_into(&self, _: usize, _: &[f32], _: &mut [f32]) -> Result<()> {
+        unreachable!("the CPU engine uses no lanes")
+    }
 }
 
 fn rank(partner: Partner, sync_bn: bool) -> Setup {

@@ -5,6 +5,7 @@
 pub mod activation;
 pub mod conv;
 pub mod depthwise;
+pub mod infer;
 pub mod norm;
 
 /// Compiles a block's loops for each instruction set, and runs the widest that this processor has.

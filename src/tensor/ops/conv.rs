@@ -15,7 +15,6 @@ use rayon::prelude::*;
 
 use super::{channels_first, tensor};
 use crate::net::graph::Window;
-use crate::net::weights::HostTensor;
 use crate::tensor::kernels::conv::Conv;
 
 /// In Burn's own operation, on any device.
@@ -26,18 +25,6 @@ pub fn twin(x: Tensor<4>, weight: Tensor<4>, window: Window) -> Tensor<4> {
 /// With our kernel, on Flex, as one node of the tape.
 pub fn tuned(x: Tensor<4>, weight: Tensor<4>, window: Window) -> Tensor<4> {
     Tensor::from_dispatch(Dispatch::tiled_conv(x.into_dispatch(), weight.into_dispatch(), window))
-}
-
-/// The weights as the kernel takes them: `[ky, kx, inputs, outputs]`.
-pub fn packed(weight: &HostTensor) -> Vec<f32> {
-    let (inputs, taps) = (weight.shape[1], weight.shape[2] * weight.shape[3]);
-    let mut values = Vec::with_capacity(weight.values.len());
-    for tap in 0..taps {
-        for input in 0..inputs {
-            values.extend(weight.values[input * taps + tap..].iter().step_by(inputs * taps));
-        }
-    }
-    values
 }
 
 #[backend_extension(Flex, Autodiff)]

@@ -22,24 +22,28 @@ pub struct Map<'a> {
 
 /// Memory kept between layers and images. Fresh pages from the system cost a quarter as much again as the arithmetic.
 #[derive(Default)]
-pub struct Buffers(Vec<Vec<f32>>);
+pub struct Buffers {
+    idle: Vec<Vec<f32>>,
+    /// For one kernel at a time.
+    pub scratch: Vec<f32>,
+}
 
 impl Buffers {
     /// A buffer of `len` values with any contents.
     pub fn take(&mut self, len: usize) -> Vec<f32> {
-        self.0.sort_by_key(Vec::capacity);
-        let Some(fitting) = self.0.iter().position(|buffer| buffer.capacity() >= len) else {
+        self.idle.sort_by_key(Vec::capacity);
+        let Some(fitting) = self.idle.iter().position(|buffer| buffer.capacity() >= len) else {
             // Each new buffer replaces a smaller one, so changing image sizes cannot pile them up.
-            self.0.pop();
+            self.idle.pop();
             return vec![0.0; len];
         };
-        let mut buffer = self.0.remove(fitting);
+        let mut buffer = self.idle.remove(fitting);
         buffer.resize(len, 0.0);
         buffer
     }
 
     pub fn give_back(&mut self, buffer: Vec<f32>) {
-        self.0.push(buffer);
+        self.idle.push(buffer);
     }
 }
 

@@ -8,6 +8,7 @@ use crate::net::graph::{Attention, Pool, Window};
 use crate::net::weights::HostTensor;
 use crate::tensor::Exchange;
 use crate::tensor::kernels::activation;
+use crate::tensor::kernels::infer::Prepared;
 
 /// Kernel, stride, input height and width, input and output channels. The larger maps span several tiles.
 const SHAPES: [[usize; 6]; 9] = [
@@ -84,6 +85,30 @@ fn the_training_convolution_and_its_gradients_equal_plain_burn() {
         let found = with_gradients(inputs, |[x, w]| conv::tuned(x.reshape(x_shape), w.reshape(weight_shape), window));
         let expected = with_gradients(inputs, |[x, w]| conv::twin(x.reshape(x_shape), w.reshape(weight_shape), window));
         found.iter().zip(&expected).for_each(|(found, expected)| assert_close(found, expected, shape));
+    }
+}
+
+#[test]
+fn the_convolutions_for_inference_equal_plain_burn_with_every_instruction_set() {
+    let winograd = [[3, 1, 23, 19, 32, 80], [3, 1, 5, 130, 16, 48], [3, 1, 9, 2, 24, 136]];
+    let mut sets = vec![pulp::Arch::Scalar, pulp::Arch::new()];
+    #[cfg(target_arch = "x86_64")]
+    sets.extend(pulp::x86::V3::try_new().map(pulp::Arch::V3));
+    sets.reverse();
+    // It starts with what the last kernel left.
+    let mut scratch = vec![f32::NAN; 999];
+    for shape @ [kernel, stride, height, width, inputs, outputs] in SHAPES.into_iter().chain(winograd) {
+        let window = Window { kernel, stride, pad: (kernel - 1) / 2 };
+        let (x, weight) = (noise([1, height, width, inputs], 0), noise([outputs, inputs, kernel, kernel], 1));
+        let expected = values(conv::twin(tensor(&x, &Device::flex()), tensor(&weight, &Device::flex()), window));
+        for &set in &sets {
+            let (prepared, mut found) = (Prepared::new(set, &weight, window), vec![f32::NAN; expected.len()]);
+            let conv = prepared.on(height, width);
+            for (piece, out) in found.chunks_mut(prepared.piece_len(conv)).enumerate() {
+                prepared.forward(conv, &x.values, piece, out, &mut scratch);
+            }
+            assert_close(&found, &expected, (set, shape));
+        }
     }
 }
 
