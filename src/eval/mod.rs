@@ -146,8 +146,8 @@ impl Job<'_> {
     /// The final results: [`Self::summarize`], what `detect` delivers, the gallery, COCO's figures, and the files in `folder`.
     pub fn conclude(&self, findings: &Findings, folder: &RunFolder, wanted: &Outputs) -> Result<Validation> {
         let split = &self.set.source.split;
-        let mut results = self.summarize(findings);
-        let (delivery, rehearsed) = self.rehearse(&wanted.model_flags)?;
+        let (mut results, rehearsal) = rayon::join(|| self.summarize(findings), || self.rehearse(&wanted.model_flags));
+        let (delivery, rehearsed) = rehearsal?;
         if wanted.gallery {
             results.gallery = gallery::gather(self.set, results.rules, findings, &rehearsed, delivery.confidence);
         }

@@ -4,6 +4,7 @@
 //! filter for shrinking, every class of a box as a candidate, and perhaps a looser NMS. Each of these moves the
 //! confidences, the border most of all, so a threshold that is read there does not hold for `detect`.
 
+use std::cmp::Reverse;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -20,6 +21,7 @@ use crate::report::Bar;
 
 /// A larger split is sampled evenly. The results say how many images they are of.
 const MOST_IMAGES: usize = 1000;
+const GPU_BATCH: usize = 8;
 const LEAST_CONFIDENCE: f32 = 0.001;
 
 impl Job<'_> {
@@ -58,25 +60,36 @@ impl Job<'_> {
     fn find_as_detect(&self, finder: &Finder) -> Result<Vec<Found>> {
         let samples = &self.set.source.split.samples;
         let count = samples.len().min(MOST_IMAGES);
+        let mut chosen = Vec::from_iter((0..count).map(|step| step * samples.len() / count));
+        chosen.sort_by_key(|&sample| {
+            let input = finder.letterbox(self.model, samples[sample].size).input;
+            Reverse((input.area(), input.width))
+        });
         let (bar, done) = (Bar::new("choosing a threshold"), AtomicUsize::new(0));
-        let find = |step: usize| {
-            let sample = step * samples.len() / count;
-            bar.set(done.fetch_add(1, Relaxed), count);
+        let load = |&sample: &usize| {
             // The validation itself has named the images that cannot be read.
-            let Ok(image) = load_image(&samples[sample].path) else { return Ok(None) };
+            let image = load_image(&samples[sample].path).ok()?;
             let (width, height) = (image.width() as f32, image.height() as f32);
             let in_pixels =
                 |label: &Label<_>| Label { rect: label.rect.map(|x| x * width, |y| y * height), class: label.class };
-            let detections = finder.find(self.model, &image)?.0.into_iter();
-            Ok(Some(Found {
-                sample,
-                detections: detections.filter_map(|found| self.settings.in_dataset(found)).collect(),
-                labels: samples[sample].labels.iter().map(in_pixels).collect(),
-                ..Found::default()
-            }))
+            let labels = samples[sample].labels.iter().map(in_pixels).collect();
+            Some((Found { sample, labels, ..Found::default() }, finder.fit(self.model, &image)))
+        };
+        let find = |batch: &[usize]| {
+            bar.set(done.fetch_add(batch.len(), Relaxed), count);
+            let (mut images, fitted): (Vec<_>, Vec<_>) = batch.iter().filter_map(load).unzip();
+            for (image, (detections, _)) in images.iter_mut().zip(finder.find_all(self.model, &fitted)?) {
+                image.detections = detections.into_iter().filter_map(|found| self.settings.in_dataset(found)).collect();
+            }
+            Ok(images)
         };
         let pool = predict::thread_pool(self.settings.threads)?;
-        let found: Result<Vec<Option<Found>>> = pool.install(|| (0..count).into_par_iter().map(find).collect());
-        Ok(found?.into_iter().flatten().collect())
+        // No batch is larger than validation's own, for which the GPU is known to have room.
+        let most = self.set.batches.iter().map(|batch| batch.samples.len()).fold(1, usize::max).min(GPU_BATCH);
+        let batches = chosen.par_chunks(if self.model.wants_batches() { most } else { 1 });
+        let found: Result<Vec<Vec<Found>>> = pool.install(|| batches.map(find).collect());
+        let mut found = Vec::from_iter(found?.into_iter().flatten());
+        found.sort_by_key(|image| image.sample);
+        Ok(found)
     }
 }

@@ -68,7 +68,7 @@ impl Delivery {
     pub fn of(rules: Rules, names: &[String], images: &[Image], usual: f64) -> Self {
         let score = |confusion_confidence| {
             let mut tally = Tally::new(names.len(), rules).confusing_above(confusion_confidence);
-            images.iter().for_each(|(detections, labels)| tally.add(detections, labels));
+            tally.add_all(images);
             tally.score()
         };
         let first = score(1.0);

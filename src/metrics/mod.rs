@@ -51,12 +51,12 @@ impl Tally {
         self
     }
 
-    /// Adds one image. Its detections come most confident first.
+    #[cfg(test)]
     pub fn add(&mut self, detections: &[Detection<Original>], labels: &[Label<Original>]) {
         self.add_matched(detections, true_positives(self.rules, detections, labels), labels);
     }
 
-    /// Adds the images in order, and matches them on all cores.
+    /// Adds the images in order, and matches them on all cores. Each one's detections come most confident first.
     pub fn add_all(&mut self, images: &[Judged]) {
         let matched: Vec<_> =
             images.par_iter().map(|(found, labels)| true_positives(self.rules, found, labels)).collect();

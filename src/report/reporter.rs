@@ -141,7 +141,7 @@ fn narrate(columns: Columns, rows: Vec<EpochRow>, messages: Receiver<Message>) -
 }
 
 fn paint(folder: &Path, names: &[String], columns: Columns, messages: Receiver<Message>) {
-    let mut album = Album::new(folder);
+    let album = Album::new(folder);
     let mut newest_rows = None;
     for message in &messages {
         match message {

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use rayon::prelude::*;
+
 use super::pictures::{self, Album, Curve};
 use super::{About, Training, html, log, replace_or_explain, table};
 use crate::metrics::results::Validation;
@@ -32,28 +34,40 @@ pub fn save_validation(folder: &Path, about: &About, results: &Validation, train
     }
 }
 
+/// The pictures are drawn side by side.
 fn draw(folder: &Path, results: &Validation, training: Option<&Training>) -> html::Figures {
-    let (mut album, names, gallery) = (Album::new(folder), &results.names, &results.gallery);
-    for (index, batch) in gallery.batches.iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
-        for (kind, detections) in [("labels", false), ("pred", true)] {
-            let name = format!("val_batch{index}_{kind}.jpg");
-            album.add(&name, &|| Ok(pictures::validation_batch(batch, detections, names)));
-        }
-    }
+    let (album, names, gallery) = (&Album::new(folder), &results.names, &results.gallery);
     let training = training.filter(|training| !training.rows.is_empty());
     let mistakes = |pictures: &[_]| {
         let jpeg = |picture| pictures::encode("jpg", &|| Ok(pictures::mistakes(picture, names))).ok();
-        pictures.iter().map(jpeg).collect()
+        pictures.par_iter().map(jpeg).collect()
     };
     // Whatever depends on a threshold is drawn from `detect`'s detections, so that one threshold runs through all.
     let delivered = results.delivery.as_ref().map_or(results, |delivery| &delivery.scored);
     let source = |curve| if curve == Curve::PrecisionRecall { results } else { delivered };
-    html::Figures {
-        history: training
-            .and_then(|it| album.add("results.png", &|| pictures::history(&it.columns, &it.rows, it.kept_row()))),
-        curves: Curve::ALL.map(|curve| album.add(curve.file_name(), &|| pictures::curve(curve, source(curve)))),
-        confusion: album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&delivered.confusion, names))),
-        misses: mistakes(&gallery.misses),
-        false_alarms: mistakes(&gallery.false_alarms),
-    }
+    let mut figures = html::Figures::default();
+    let html::Figures { history, curves, confusion, misses, false_alarms } = &mut figures;
+    rayon::scope(|scope| {
+        scope.spawn(|_| {
+            *confusion = album.add("confusion_matrix.png", &|| Ok(pictures::confusion(&delivered.confusion, names)))
+        });
+        for (curve, figure) in Curve::ALL.into_iter().zip(curves) {
+            scope.spawn(move |_| *figure = album.add(curve.file_name(), &|| pictures::curve(curve, source(curve))));
+        }
+        if let Some(it) = training {
+            scope.spawn(|_| {
+                *history = album.add("results.png", &|| pictures::history(&it.columns, &it.rows, it.kept_row()))
+            });
+        }
+        for (index, batch) in gallery.batches.iter().enumerate().filter(|(_, batch)| !batch.is_empty()) {
+            for (kind, detections) in [("labels", false), ("pred", true)] {
+                let name = format!("val_batch{index}_{kind}.jpg");
+                scope.spawn(move |_| {
+                    drop(album.add(&name, &|| Ok(pictures::validation_batch(batch, detections, names))))
+                });
+            }
+        }
+        (*misses, *false_alarms) = (mistakes(&gallery.misses), mistakes(&gallery.false_alarms));
+    });
+    figures
 }

@@ -51,7 +51,7 @@ pub fn draw(folder: &Path, dataset: &Dataset, findings: &[Finding]) {
         sheets.push((format!("class_{class}_{plain}.jpg"), format!("{class}: {}", printable(name)), cuts));
     }
     sheets.retain(|(_, _, cuts)| !cuts.is_empty());
-    let (mut album, bar) = (Album::new(folder), Bar::new("drawing"));
+    let (album, bar) = (Album::new(folder), Bar::new("drawing"));
     for (done, (file, title, cuts)) in sheets.iter().enumerate() {
         // At even steps, since names often sort by scene.
         let count = cuts.len().min(SHEET_TILES);

@@ -12,6 +12,7 @@ mod sheet;
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::{CompressionType, FilterType, PngEncoder};
@@ -45,16 +46,16 @@ pub struct Album<'a> {
     folder: &'a Path,
     identity: Identity,
     /// Files that were warned about: one that is redrawn each epoch gets one warning.
-    failed: HashSet<String>,
+    failed: Mutex<HashSet<String>>,
 }
 
 impl<'a> Album<'a> {
     pub fn new(folder: &'a Path) -> Self {
-        Self { folder, identity: Identity::of(folder), failed: HashSet::new() }
+        Self { folder, identity: Identity::of(folder), failed: Mutex::default() }
     }
 
     /// Draws and saves a picture. Returns its bytes if it could be drawn.
-    pub fn add(&mut self, name: &str, draw: &dyn Fn() -> Drawn) -> Option<Vec<u8>> {
+    pub fn add(&self, name: &str, draw: &dyn Fn() -> Drawn) -> Option<Vec<u8>> {
         let path = self.folder.join(name);
         let encoded = encode(name.rsplit('.').next().unwrap_or_default(), draw);
         let saved = match &encoded {
@@ -64,7 +65,7 @@ impl<'a> Album<'a> {
             Err(cause) => Err(format!("{}: cannot draw it: {cause}", path.display())),
         };
         if let Err(warning) = saved
-            && self.failed.insert(name.to_owned())
+            && self.failed.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned())
         {
             tracing::warn!("{warning}");
         }
@@ -80,12 +81,12 @@ mod tests {
     fn a_picture_that_fails_does_not_stop_the_next() {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir(folder.path().join("held.png")).unwrap();
-        let mut album = Album::new(folder.path());
+        let album = Album::new(folder.path());
         let blank = || Ok(RgbImage::new(8, 4));
         assert!(album.add("broken.png", &|| panic!("a fault in drawing")).is_none());
         assert!(album.add("held.png", &blank).is_some());
         album.add("fine.jpg", &blank);
         assert_eq!(image::image_dimensions(folder.path().join("fine.jpg")).unwrap(), (8, 4));
-        assert_eq!(album.failed, HashSet::from(["broken.png".into(), "held.png".into()]));
+        assert_eq!(album.failed.into_inner().unwrap(), HashSet::from(["broken.png".into(), "held.png".into()]));
     }
 }
