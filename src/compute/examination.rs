@@ -50,7 +50,7 @@ pub fn examine(kernels: &Kernels, model: &Architecture, work: Work) -> Result<An
     let graph = &model.graph;
     let (side, pixels) = sides(kernels.gpu(), graph);
     match work {
-        Work::Product => Product::on_cpu(side)?.measure(kernels),
+        Work::Product => Product::on_cpu(side, if kernels.packs() { 4 } else { 64 })?.measure(kernels),
         Work::Step => {
             let (trial, batch) = (Trial::new(model), synthetic_batch(model, TIMED_IMAGES, pixels, pixels));
             let verdict = trial.check_training(kernels, &Optimizer::ALL)?;
@@ -72,10 +72,11 @@ struct Product {
 }
 
 impl Product {
-    fn on_cpu(side: usize) -> Result<Self> {
+    /// The factors are multiples of one over `steps`.
+    fn on_cpu(side: usize, steps: i8) -> Result<Self> {
         let mut random = ChaCha8Rng::seed_from_u64(2);
-        // These are exact in f16, and their sums in f32, so only the rounding of the result remains.
-        let mut value = |_| f32::from(random.random_range(-64i8..=64)) / 64.0;
+        // These are exact in f16, and so are their sums, so only the rounding of the result remains.
+        let mut value = |_| f32::from(random.random_range(-steps..=steps)) / f32::from(steps);
         let factors = [(); 2].map(|()| (0..side * side).map(&mut value).collect::<Vec<_>>());
         let tensor = |values| Tensor::<2>::from_data(TensorData::new(values, [side; 2]), &Device::flex());
         let [left, right] = factors.clone().map(tensor);

@@ -43,6 +43,17 @@ fn wgsl_is_forced() -> bool {
     std::env::var_os("YOLOTRAIN_WGSL").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
+fn packed_f16() -> Result<Option<bool>> {
+    match std::env::var_os("YOLOTRAIN_PACKED_F16").unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(None),
+        "0" => Ok(Some(false)),
+        "1" => Ok(Some(true)),
+        other => {
+            Err(crate::error::Error::input(format!("YOLOTRAIN_PACKED_F16 is `{other}`; set it to 0 or 1, or unset it")))
+        }
+    }
+}
+
 fn target(listed: &Listed) -> Result<Target> {
     let address = Address { api: listed.description.api, position: listed.position, wgsl: wgsl_is_forced() };
     let mut target = Target::at(address)?;

@@ -40,6 +40,9 @@ pub struct Profile {
     /// The API's limit on one buffer, in bytes.
     pub largest_buffer: u64,
     pub f16: bool,
+    /// Whether to multiply in packed f16 where there are no matrix units. None leaves it to a measurement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packed_f16: Option<bool>,
     /// Only those that our kernels can use.
     pub matrix_units: Option<MatrixUnits>,
 }
@@ -84,6 +87,7 @@ pub fn examples() -> Vec<(&'static str, Profile)> {
         cores,
         largest_buffer: 1 << 31,
         f16: true,
+        packed_f16: None,
         matrix_units: MatrixUnits::among(shape.into_iter(), subgroups),
     };
     vec![

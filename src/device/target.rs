@@ -60,6 +60,7 @@ impl Target {
             cores: None,
             largest_buffer: limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min((1 << 31) - 16),
             f16: adapter.features().contains(wgpu::Features::SHADER_F16),
+            packed_f16: super::packed_f16()?,
             matrix_units: None,
         };
         #[cfg(target_os = "macos")]

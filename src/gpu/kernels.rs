@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::kernel::view::{At, Grid, View};
 use super::loss::Loss;
-use super::ops::conv::product::{Output, convolve};
+use super::ops::conv::launch::{Output, convolve};
 use super::program::Program;
 use super::runtime::{Format, Gpu, Queue};
 use super::tiling::{Class, Filter, Pass, Product, Shape, Tile, Tiles};
@@ -103,6 +103,11 @@ impl Kernels {
 
     pub fn path(&self) -> Path {
         Path::of(self.queue.format)
+    }
+
+    /// Whether some convolutions multiply in packed f16.
+    pub fn packs(&self) -> bool {
+        self.tiles.packs()
     }
 
     pub fn trainer<L: Loss + ?Sized>(

@@ -19,6 +19,8 @@ pub struct Fusions {
     pub stem: bool,
     /// On a GPU, a concatenation's inputs are written straight into it, and a gradient is handed on without a copy.
     pub in_place: bool,
+    /// On a GPU, a data gradient also takes the sums that the BatchNorm before its convolution needs.
+    pub sums: bool,
     /// On a GPU, launches that do not depend on each other run side by side.
     pub overlap: bool,
     /// On a GPU, inference drops the cells that can give no result before it reads its outputs back.
@@ -26,9 +28,10 @@ pub struct Fusions {
 }
 
 impl Fusions {
-    pub const ALL: Self = Self { chains: true, siblings: true, stem: true, in_place: true, overlap: true, gate: true };
+    pub const ALL: Self =
+        Self { chains: true, siblings: true, stem: true, in_place: true, sums: true, overlap: true, gate: true };
     pub const NONE: Self =
-        Self { chains: false, siblings: false, stem: false, in_place: false, overlap: false, gate: false };
+        Self { chains: false, siblings: false, stem: false, in_place: false, sums: false, overlap: false, gate: false };
 
     /// All but those that the environment variable lists.
     pub fn allowed() -> Result<Self> {
@@ -44,10 +47,11 @@ impl Fusions {
                 "siblings" => fusions.siblings = false,
                 "stem" => fusions.stem = false,
                 "in_place" => fusions.in_place = false,
+                "sums" => fusions.sums = false,
                 "overlap" => fusions.overlap = false,
                 "gate" => fusions.gate = false,
                 _ => {
-                    let cure = "use all, or some of chains,siblings,stem,in_place,overlap,gate";
+                    let cure = "use all, or some of chains,siblings,stem,in_place,sums,overlap,gate";
                     return Err(Error::input(format!("{VARIABLE} has `{name}`; {cure}")));
                 }
             }

@@ -3,8 +3,11 @@
 use super::gpu::{SINGLE, UPDATE, assert_same_course, trainer};
 use super::reference::{distance, norm};
 use crate::compute::{Trial, synthetic_batch};
+use crate::device::Profile;
 use crate::families::{Architecture, LossOptions, Settings};
-use crate::gpu::{self, Kernels, test_gpu};
+use crate::gpu::runtime::Format;
+use crate::gpu::tiling::{Class, Size};
+use crate::gpu::{self, Kernels, Selection, test_gpu};
 use crate::net::batch::{Batch, Target};
 use crate::net::chains::Fusions;
 use crate::net::engine::{Engine, Optimizer};
@@ -87,6 +90,21 @@ fn odd_models_pass_the_check_on_every_path_and_with_every_fusion_off() {
         }
         model.graph.fusions = Fusions::NONE;
         assert_passes_the_check(&model, &Kernels::by_rule(&gpu, SINGLE).unwrap(), &[]);
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn odd_models_pass_the_check_in_packed_f16() {
+    let gpu = test_gpu();
+    let profile = Profile { packed_f16: Some(true), ..gpu.profile };
+    let classes = [false, true].into_iter().flat_map(|weights| Size::ALL.map(|size| Class { weights, size }));
+    let measured = classes.map(|class| (class, class.tiles(Format::Half, &profile)[0])).collect();
+    let selection = Selection { measured, ..Selection::by_rule(gpu::paths(&profile, true, false)[0]) };
+    let kernels = Kernels::new(&gpu, &selection, None).unwrap();
+    assert_eq!(kernels.packs(), profile.f16);
+    for model in odd_models() {
+        assert_passes_the_check(&model, &kernels, &[]);
     }
 }
 

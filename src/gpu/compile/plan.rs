@@ -33,6 +33,8 @@ pub struct Plan<'a> {
     pub gradients: Vec<Option<Place>>,
     /// By node, whether its gradient would reach a trained parameter.
     pub learns: Vec<bool>,
+    /// After so many steps, the gradients of the convolution weights are complete from this offset on.
+    pub completions: Vec<(usize, usize)>,
 }
 
 impl<'a> Plan<'a> {
@@ -52,6 +54,7 @@ impl<'a> Plan<'a> {
             kept: nothing.clone(),
             gradients: nothing,
             learns: vec![false; graph.nodes.len()],
+            completions: Vec::new(),
         }
     }
 

@@ -53,6 +53,18 @@ impl Place {
     pub fn part(self, first: usize, columns: usize) -> Self {
         Self { tensor: self.tensor, offset: self.offset + first, columns }
     }
+
+    pub fn meets(self, other: Self) -> bool {
+        self.tensor == other.tensor && self.offset < other.end() && other.offset < self.end()
+    }
+
+    pub fn contains(self, other: Self) -> bool {
+        self.tensor == other.tensor && self.offset <= other.offset && other.end() <= self.end()
+    }
+
+    fn end(self) -> usize {
+        self.offset + self.columns
+    }
 }
 
 /// Rows of `width` floats that are still to be added up.

@@ -34,6 +34,11 @@ impl Difference {
         Self { error: if error.is_nan() || expected.len() != found.len() { f64::INFINITY } else { error }, tolerance }
     }
 
+    /// With the limit for sums that are partly taken in f16, in which each term is rounded by 2^-11 of its part.
+    pub fn packed(self) -> Self {
+        Self { tolerance: 4e-3, ..self }
+    }
+
     pub fn passed(self) -> bool {
         self.error <= self.tolerance
     }

@@ -1,6 +1,6 @@
 //! Where a tensor lies in a buffer. Activations are NHWC, so every tensor is a matrix with a row per pixel.
 
-use crate::gpu::runtime::launch::{MAX_WORKGROUPS, numbers};
+use crate::gpu::runtime::launch::{MAX_WORKGROUPS, Region, Touched, numbers};
 use crate::gpu::runtime::{Buffer, Format};
 use cubecl::prelude::*;
 
@@ -60,6 +60,35 @@ impl<'a> View<'a> {
 
     pub fn rows(&self, lanes: usize) -> Rows {
         Rows { offset: self.offset / lanes, pitch: self.pitch / lanes }
+    }
+}
+
+impl Touched for View<'_> {
+    fn touched(&self) -> (&Buffer, Option<Vec<Region>>) {
+        let Self { buffer, offset, pitch, columns } = *self;
+        (buffer, Some(vec![Region { offset, pitch, columns }]))
+    }
+}
+
+/// The runs of elements that a kernel keeps to in a flat buffer.
+pub struct Runs<'a>(&'a Buffer, Vec<Region>);
+
+impl<'a> Runs<'a> {
+    pub fn new(buffer: &'a Buffer, offsets: impl IntoIterator<Item = usize>, length: usize) -> Self {
+        Self(buffer, offsets.into_iter().map(|offset| Region { offset, pitch: usize::MAX, columns: length }).collect())
+    }
+}
+
+impl Touched for Runs<'_> {
+    fn touched(&self) -> (&Buffer, Option<Vec<Region>>) {
+        (self.0, Some(self.1.clone()))
+    }
+}
+
+impl<'a> At<'a> {
+    /// So many elements from here on.
+    pub fn run(self, length: usize) -> Runs<'a> {
+        Runs::new(self.buffer, [self.offset], length)
     }
 }
 

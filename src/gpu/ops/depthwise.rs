@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::routing;
 use crate::gpu::compile::layout::Bundle;
 use crate::gpu::compile::{Phase, Place, Plan, Step};
-use crate::gpu::kernel::reduce::{Parts, add_parts};
+use crate::gpu::kernel::reduce::{Parts, add_parts, fold_rows};
 use crate::gpu::kernel::sweep::{STREAMING_WORKGROUPS, Sweep, share, sweep};
 use crate::gpu::kernel::view::{At, Four, Grid, Overflow, Quad, Rows, THREADS, View, load_if, splat};
 use crate::gpu::runtime::launch::{Stored, launch};
@@ -51,11 +51,11 @@ enum Direction {
 }
 
 fn convolve(gpu: &Launcher, grid: Grid, kernel: usize, from: View, weights: At, to: View, direction: Direction) {
-    let (count, sweep, _) = sweep(grid.pixels(), to.columns, STREAMING_WORKGROUPS);
+    let (count, sweep) = sweep(grid.pixels(), to.columns, STREAMING_WORKGROUPS);
     // SAFETY: a sweep stays within the pixels and columns, and taps outside the image are masked.
     unsafe {
         launch!(gpu, count, THREADS, depthwise_kernel<Stored>(
-            [from.buffer], [weights.buffer], mut [to.buffer],
+            [from], [weights.run(kernel * kernel * to.columns)], mut [to],
             &from.rows(4), &to.rows(4), &sweep, &Overflow::of(gpu.format),
             weights.offset / 4, grid.height, grid.width,
             u32::from(direction != Direction::Forward), u32::from(direction == Direction::Backward { add: true }),
@@ -108,7 +108,7 @@ fn depthwise_kernel<F: Float>(
 }
 
 fn scratch_floats(grid: Grid, kernel: usize, channels: usize) -> usize {
-    sweep(grid.pixels(), channels, WORKGROUPS).2 * kernel * kernel * channels
+    sweep(grid.pixels(), channels, WORKGROUPS).0[1] * kernel * kernel * channels
 }
 
 /// Adds to `total`, given the input and the output's gradient.
@@ -120,20 +120,20 @@ fn weight_gradient(
     scratch: &Buffer,
     total: At,
 ) {
-    let ([across, down, _], sweep, count) = sweep(grid.pixels(), input.columns, WORKGROUPS);
+    let ([across, down, _], sweep) = sweep(grid.pixels(), input.columns, WORKGROUPS);
     // A workgroup takes a row of taps, if their sums fit in the least shared memory that a device may have.
     let taps = if kernel <= 3 { kernel } else { 1 };
     // SAFETY: as above, and each workgroup writes its own taps within `scratch_floats`.
     unsafe {
         launch!(gpu, [across, down, kernel * kernel / taps], THREADS, depthwise_weights_kernel<Stored>(
-            [input.buffer], [gradient.buffer], mut [scratch],
+            [input], [gradient], mut [scratch],
             &input.rows(4), &gradient.rows(4), &sweep,
             grid.height, grid.width,
             const kernel, const taps,
         ));
     }
     let (rows, columns) = (kernel * kernel, input.columns);
-    add_parts(gpu, scratch, Parts { count, size: rows * columns, pitch: columns, rows, columns }, total);
+    add_parts(gpu, scratch, Parts { count: down, size: rows * columns, pitch: columns, rows, columns }, total);
 }
 
 #[cube]
@@ -171,27 +171,14 @@ fn depthwise_weights_kernel<F: Float>(
             sums[i] = fma(own, Quad::cast_from(value), sums[i]);
         }
     }
-    // `[tap][row of threads][column]`, folded in halves until one row is left.
+    // `[tap][row of threads][column]`
     let mut shared = Shared::<[Quad]>::new_slice(comptime!(taps * THREADS));
     let thread = UNIT_POS as usize;
     #[unroll]
     for i in 0..taps {
         shared[comptime!(i * THREADS) + thread] = sums[i];
     }
-    let mut rows = share.step;
-    while rows > 1 {
-        sync_cube();
-        let kept = rows - rows / 2;
-        if thread < (rows - kept) * sweep.group_columns {
-            #[unroll]
-            for i in 0..taps {
-                let own = comptime!(i * THREADS) + thread;
-                let other = shared[own + kept * sweep.group_columns];
-                shared[own] += other;
-            }
-        }
-        rows = kept;
-    }
+    fold_rows(&mut shared, share.step, sweep.group_columns, taps);
     let column = CUBE_POS_X as usize * sweep.group_columns + thread;
     if thread < sweep.group_columns && column < sweep.columns {
         #[unroll]

@@ -11,6 +11,8 @@ pub mod routing;
 #[cfg(test)]
 mod tests;
 
+use conv::DataGradients;
+
 use super::compile::layout::{Body, Bundle, Offset, Task};
 use super::compile::{Output, Place, Plan};
 use crate::net::activation::Activation;
@@ -55,10 +57,10 @@ pub fn forward(plan: &mut Plan) -> Vec<Output> {
 
 /// Plans the backward pass, from the gradients that the loss has given the outputs.
 pub fn backward(plan: &mut Plan) {
-    let (graph, layout) = (plan.graph, plan.layout);
+    let (graph, layout, mut planned) = (plan.graph, plan.layout, DataGradients::default());
     for (id, (node, &task)) in graph.nodes.iter().zip(&layout.tasks).enumerate().rev() {
         match (task, plan.gradients[id].filter(|_| plan.learns[id])) {
-            (Task::Bundle(index), _) => bundle_backward(plan, id, &layout.bundles[index]),
+            (Task::Bundle(index), _) => bundle_backward(plan, id, &layout.bundles[index], &mut planned),
             (Task::Done, _) | (Task::Alone, None) => {}
             (Task::Alone, Some(gradient)) => match node.op {
                 Op::Input { .. } | Op::Slice { .. } | Op::Detach => {}
@@ -117,7 +119,7 @@ fn bundle_forward(plan: &mut Plan, first: NodeId, bundle: &Bundle) {
     }
 }
 
-fn bundle_backward(plan: &mut Plan, first: NodeId, bundle: &Bundle) {
+fn bundle_backward(plan: &mut Plan, first: NodeId, bundle: &Bundle, planned: &mut DataGradients) {
     let (Some(z), part) = (plan.kept[first], &bundle.parts[0]) else { return };
     if bundle.parts.iter().all(|part| plan.gradients[part.chain.output].is_none()) {
         return;
@@ -126,17 +128,21 @@ fn bundle_backward(plan: &mut Plan, first: NodeId, bundle: &Bundle) {
         let gradient = routing::whole_gradient(plan, part.chain.output);
         return part.chain.residual.into_iter().for_each(|residual| routing::hand_on(plan, gradient, residual));
     }
+    let adopt: norm::Adopt = &mut |plan, gradient, columns| planned.adopt(plan, gradient, columns);
     let gradient: Place = if is_direct(plan, bundle) {
         let gradient = routing::whole_gradient(plan, part.chain.output);
-        norm::parameter_gradients(plan, bundle, part, gradient, None);
+        norm::parameter_gradients(plan, bundle, part, gradient, None, adopt);
         gradient
     } else {
-        norm::backward(plan, bundle, z);
+        norm::backward(plan, bundle, z, adopt);
         z
     };
     match bundle.body {
-        Body::Dense(filter) => conv::backward(plan, bundle, filter, gradient),
+        Body::Dense(filter) => conv::backward(plan, bundle, filter, gradient, planned),
         Body::Depthwise { kernel } => depthwise::backward(plan, bundle, kernel, gradient),
         Body::None => routing::hand_on(plan, gradient, bundle.input),
+    }
+    if bundle.trained {
+        plan.completions.push((plan.steps.len(), bundle.weights));
     }
 }

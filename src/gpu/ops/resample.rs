@@ -87,7 +87,7 @@ fn resample(gpu: &Launcher, source: Source, grid: Grid, from: View, to: View, ch
     // SAFETY: one thread per vector of the grid, and windows are cut off at its edges.
     unsafe {
         launch!(gpu, workgroups((grid.pixels() * columns).div_ceil(THREADS)), THREADS, resample_kernel<Stored>(
-            [from.buffer], mut [to.buffer], mut [choices.unwrap_or(to.buffer)],
+            [from], mut [to], mut [choices.map_or(to, |choices| View::dense(choices, to.columns))],
             &from.rows(4), &to.rows(4),
             grid.pixels(), grid.height, grid.width, columns, u32::from(add),
             const source,
@@ -177,7 +177,7 @@ fn pair_pool(gpu: &Launcher, pool: Pool, grid: Grid, input: View, gradient: Opti
     // SAFETY: one thread per vector of the result, and windows are masked at the grid's edges.
     unsafe {
         launch!(gpu, workgroups(count.div_ceil(THREADS)), THREADS, pair_pool_kernel<Stored>(
-            [input.buffer], [other.buffer], mut [to.buffer],
+            [input], [other], mut [to],
             &input.rows(4), &other.rows(4), &to.rows(4),
             count, grid.height, grid.width, columns, u32::from(add),
             const stride, const gradient.is_some(),

@@ -74,6 +74,21 @@ fn a_convolution_with_an_epilogue_equals_its_twin() {
 
 #[test]
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn a_data_gradient_with_batchnorms_sums_equals_its_twin() {
+    let [strided, wide, pointwise] = [[40, 24, 3, 2, 1], [136, 8, 3, 1, 1], [24, 8, 1, 1, 0]].map(filter);
+    let others = Activation::examples().map(|activation| (pointwise, activation));
+    let queues = queues();
+    for (filter, activation) in others.into_iter().chain([strided, wide].map(|filter| (filter, Activation::Silu))) {
+        let case = ConvCase::new(filter, ODD);
+        for (queue, add) in queues.iter().flat_map(|queue| [(queue, false), (queue, true)]) {
+            let tile = Class::of(Pass::DataGradient, filter).tiles(queue.format, &queue.gpu.profile)[0];
+            assert_passes(case.summed(queue, tile, activation, add).unwrap(), queue, (filter, activation, add));
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn normalisation_equals_its_twin() {
     let sizes = [(ODD, 8), (ODD, 264), (Grid { batch: 3, height: 37, width: 41 }, 24)];
     for queue in queues() {

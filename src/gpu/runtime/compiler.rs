@@ -89,10 +89,15 @@ impl Gpu {
         (kernel.define)(&mut builder);
         #[cfg(not(target_os = "macos"))]
         if let Some(spirv) = self.spirv {
-            return super::spirv::translate(builder.build(), spirv);
+            return super::spirv::translate(builder.build(), spirv, kernel.pushed_numbers());
         }
         let shader = cubecl::wgpu::WgslCompiler.compile(builder.build(), &WgpuCompilationOptions::default());
-        Ok(shader.map_err(|cause| cause.to_string())?.to_string().into_bytes())
+        let mut text = shader.map_err(|cause| cause.to_string())?.to_string();
+        for binding in (0..kernel.read_only.len()).filter(|&binding| kernel.read_only[binding]) {
+            let declared = |access: &str| format!("@binding({binding}) var<storage, {access}>");
+            text = text.replace(&declared("read_write"), &declared("read"));
+        }
+        Ok(text.into_bytes())
     }
 
     fn create_pipeline(&self, kernel: &Kernel, code: &[u8]) -> Pipeline {
@@ -121,20 +126,24 @@ impl Gpu {
             binding: at as u32,
             visibility: wgpu::ShaderStages::COMPUTE,
             ty: wgpu::BindingType::Buffer {
-                ty: wgpu::BufferBindingType::Storage { read_only: at == kernel.buffers },
+                ty: wgpu::BufferBindingType::Storage { read_only: kernel.read_only.get(at).is_none_or(|&it| it) },
                 has_dynamic_offset: false,
                 min_binding_size: None,
             },
             count: None,
         };
         let bindings = self.spirv.is_none().then(|| {
-            let entries: Vec<_> = (0..=kernel.buffers).map(entry).collect();
+            let entries: Vec<_> = (0..=kernel.read_only.len()).map(entry).collect();
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries })
         });
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,
             bind_group_layouts: &Vec::from_iter(bindings.iter().map(Some)),
-            immediate_size: if bindings.is_some() { 0 } else { 8 * (kernel.buffers as u32 + 1) },
+            immediate_size: if bindings.is_some() {
+                0
+            } else {
+                4 * (kernel.address_words() + kernel.pushed_numbers()) as u32
+            },
         });
         let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,

@@ -17,12 +17,16 @@ define_scalar!(pub Staged);
 
 /// The fewest workgroups along one axis that any API allows.
 pub const MAX_WORKGROUPS: usize = 65535;
+/// The push constants that every Vulkan device has.
+const PUSHED_WORDS: usize = 32;
 
 /// Collects the launches of some work, for a [`Queue`](super::Queue) to run.
 pub struct Launcher {
     pub format: Format,
     /// No launch should do more arithmetic, so that a submission ends long before a watchdog resets the GPU.
     pub most_flops: usize,
+    /// Whether kernels get their buffers through bindings, as in WGSL.
+    pub(super) binds: bool,
     pub(super) launches: RefCell<Vec<Launch>>,
 }
 
@@ -42,30 +46,81 @@ pub(super) struct Kernel {
     pub key: u128,
     pub threads: usize,
     pub format: Format,
-    pub buffers: usize,
+    /// For each buffer, whether it is bound only to be read. wgpu puts no barrier between launches that share only such.
+    pub read_only: Vec<bool>,
+    pub numbers: usize,
     pub define: Box<dyn Fn(&mut KernelBuilder) + Send + Sync>,
+}
+
+impl Kernel {
+    /// With SPIR-V, the push constants start with the addresses of the buffers and of the numbers.
+    pub fn address_words(&self) -> usize {
+        2 * (self.read_only.len() + 1)
+    }
+
+    /// As many of the first numbers as fit follow them. Those cost a kernel neither a load nor a register.
+    pub fn pushed_numbers(&self) -> usize {
+        self.numbers.min(PUSHED_WORDS.saturating_sub(self.address_words()))
+    }
 }
 
 pub(super) struct Launch {
     pub kernel: Kernel,
     pub workgroups: [u32; 3],
-    /// Each with whether the kernel writes it.
-    pub buffers: Vec<(Buffer, bool)>,
+    pub buffers: Vec<(Buffer, Access)>,
     pub numbers: Vec<u32>,
     pub flops: usize,
+}
+
+/// Some columns of a buffer that is taken as a matrix. All three numbers count elements.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Region {
+    pub offset: usize,
+    pub pitch: usize,
+    pub columns: usize,
+}
+
+/// What a launch does with one buffer. Without regions it may touch all of it.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Access {
+    pub writes: bool,
+    pub regions: Option<Vec<Region>>,
+}
+
+impl Access {
+    /// Whether the order of the two matters.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let lie_apart = |a: &Region, b: &Region| {
+            a.pitch == b.pitch && (a.offset + a.columns <= b.offset || b.offset + b.columns <= a.offset)
+        };
+        let both = self.regions.as_ref().zip(other.regions.as_ref());
+        (self.writes || other.writes) && !both.is_some_and(|(a, b)| a.iter().all(|a| b.iter().all(|b| lie_apart(a, b))))
+    }
+}
+
+/// A buffer as a kernel's argument. The kernel gets all of it, but may promise to keep to some regions.
+pub trait Touched {
+    fn touched(&self) -> (&Buffer, Option<Vec<Region>>);
+}
+
+impl Touched for &Buffer {
+    fn touched(&self) -> (&Buffer, Option<Vec<Region>>) {
+        (self, None)
+    }
 }
 
 /// A launch's arguments, while [`launch!`] collects them.
 #[derive(Default)]
 pub struct Arguments {
-    buffers: Vec<(Buffer, bool)>,
+    buffers: Vec<(Buffer, Access)>,
     numbers: Vec<u32>,
     constants: Xxh3Default,
 }
 
 impl Arguments {
-    pub fn buffer(&mut self, buffer: &Buffer, is_written: bool) {
-        self.buffers.push((buffer.clone(), is_written));
+    pub fn buffer(&mut self, buffer: impl Touched, writes: bool) {
+        let (buffer, regions) = buffer.touched();
+        self.buffers.push((buffer.clone(), Access { writes, regions }));
     }
 
     pub fn number(&mut self, value: &impl Number) {
@@ -85,11 +140,15 @@ impl Arguments {
         (workgroups, threads): ([usize; 3], usize),
         define: impl Fn(&mut KernelBuilder) + Send + Sync + 'static,
     ) {
-        self.constant(&(path, threads, is_generic.then(|| gpu.format.types())));
+        // wgpu does not let one launch bind a buffer in both ways.
+        let is_written =
+            |buffer: &Buffer| self.buffers.iter().any(|(it, access)| access.writes && it.raw == buffer.raw);
+        let read_only: Vec<_> = self.buffers.iter().map(|(buffer, _)| gpu.binds && !is_written(buffer)).collect();
+        self.constant(&(path, threads, is_generic.then(|| gpu.format.types()), &read_only));
         let Self { buffers, numbers, constants } = self;
         let (name, key) = (path.rsplit("::").next().unwrap_or(path), constants.digest128());
-        let kernel =
-            Kernel { name, key, threads, format: gpu.format, buffers: buffers.len(), define: Box::new(define) };
+        let (format, define) = (gpu.format, Box::new(define));
+        let kernel = Kernel { name, key, threads, format, read_only, numbers: numbers.len(), define };
         let workgroups = workgroups.map(|count| count as u32);
         gpu.launches.borrow_mut().push(Launch { kernel, workgroups, buffers, numbers, flops: 0 });
     }
@@ -162,7 +221,7 @@ pub(crate) use numbers;
 
 /// `launch!(gpu, workgroups, threads, kernel<Types>(arguments,))`, inside `unsafe`. Each argument ends with a comma:
 ///
-/// - `[buffer]` is read, and `mut [buffer]` may be written.
+/// - `[buffer]` is read, and `mut [buffer]` may be written. A view in its place promises that only its columns are.
 /// - `number` and `&struct_of_numbers` are read when the kernel runs.
 /// - `const value` is compiled in, so each value makes a variant of the kernel.
 macro_rules! launch {

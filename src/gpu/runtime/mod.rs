@@ -133,12 +133,12 @@ impl Gpu {
         })
     }
 
-    fn poll(&self, how: wgpu::PollType) -> Result<()> {
-        self.opened.faults.guarded(|| self.opened.device.poll(how))?.map(drop).map_err(faults::lost)
+    fn poll(&self, how: wgpu::PollType) -> Result<wgpu::PollStatus> {
+        self.opened.faults.guarded(|| self.opened.device.poll(how))?.map_err(faults::lost)
     }
 
     fn wait_for(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
-        self.poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None })
+        self.poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None }).map(drop)
     }
 }
 

@@ -26,12 +26,17 @@ pub struct Timing {
 impl Queue {
     /// No submission does more than `flops` of arithmetic, unless one workgroup row of a product does.
     pub fn new(gpu: &Gpu, format: Format, flops: usize) -> Self {
-        Self { gpu: gpu.clone(), format, pace: Pace { flops: flops.max(1), overlap: true } }
+        Self { gpu: gpu.clone(), format, pace: Pace { flops: flops.max(1), overlap: true, finds_it_idle: true } }
     }
 
     /// The same queue, on which every launch waits for the one before.
     pub fn in_order(&self) -> Self {
         Self { pace: Pace { overlap: false, ..self.pace }, ..self.clone() }
+    }
+
+    /// The same queue, for work that always follows other work.
+    pub fn following(&self) -> Self {
+        Self { pace: Pace { finds_it_idle: false, ..self.pace }, ..self.clone() }
     }
 
     /// A buffer with any contents.
@@ -44,8 +49,22 @@ impl Queue {
         self.gpu.wait_for(self.gpu.submit(|_| ())?)
     }
 
+    /// Waits for all queued work without sleeping, as far as that is short. Waking up can take a millisecond.
+    fn spin(&self) -> Result<()> {
+        const LONGEST: Duration = Duration::from_millis(100);
+        let began = Instant::now();
+        while began.elapsed() < LONGEST {
+            if self.gpu.poll(wgpu::PollType::Poll)?.is_queue_empty() {
+                return Ok(());
+            }
+            std::thread::yield_now();
+        }
+        self.sync()
+    }
+
     fn collect(&self, work: impl FnOnce(&Launcher)) -> Vec<Launch> {
-        let launcher = Launcher { format: self.format, most_flops: self.pace.flops, launches: Default::default() };
+        let (format, binds) = (self.format, self.gpu.spirv.is_none());
+        let launcher = Launcher { format, most_flops: self.pace.flops, binds, launches: Default::default() };
         work(&launcher);
         let mut launches = launcher.launches.into_inner();
         launches.retain(|launch| !launch.workgroups.contains(&0));
@@ -103,7 +122,7 @@ impl Queue {
         self.sync()?;
         let replay = |recording: &Recording| {
             let start = Instant::now();
-            self.replay(recording).and_then(|()| self.sync()).map(|()| start.elapsed())
+            self.replay(recording).and_then(|()| self.spin()).map(|()| start.elapsed())
         };
         let mut repeats = 1;
         let (recording, first) = loop {

@@ -1,10 +1,11 @@
 //! Launches made ready to run any number of times: put in order, with their barriers, and cut into submissions.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use wgpu::BufferUses;
 
-use super::launch::Launch;
+use super::launch::{Access, Launch};
 use super::{Buffer, Gpu};
 use crate::error::Result;
 
@@ -21,7 +22,8 @@ pub struct Recording {
     submissions: Vec<Vec<Wave>>,
 }
 
-/// Launches that do not depend on each other. With SPIR-V no barrier lies between them, so the GPU may overlap them.
+/// Launches that do not depend on each other. No barrier lies between them, so the GPU may overlap them. In WGSL that
+/// holds only for those that write different buffers.
 #[derive(Default)]
 struct Wave {
     /// wgpu cannot see which buffers an address leads to. It makes the barriers from this list.
@@ -36,7 +38,7 @@ struct Dispatch {
 }
 
 enum Bindings {
-    Addresses(Vec<u64>),
+    Pushed(Vec<u32>),
     Group(wgpu::BindGroup),
 }
 
@@ -47,6 +49,8 @@ pub struct Pace {
     pub flops: usize,
     /// Whether independent launches may run side by side.
     pub overlap: bool,
+    /// Whether the GPU may have nothing to do until the first submission.
+    pub finds_it_idle: bool,
 }
 
 /// CubeCL expects the lengths of the buffers after the numbers. No kernel reads them, but they must have room.
@@ -65,17 +69,21 @@ pub fn numbers(launches: &[Launch]) -> Vec<u32> {
     words
 }
 
-/// The earliest wave of each launch: after every earlier launch that writes what it touches or reads what it writes.
-pub(super) fn waves<Id: std::hash::Hash + Eq>(launches: impl Iterator<Item = Vec<(Id, bool)>>) -> Vec<usize> {
-    // Per buffer, the first wave in which it may be read, and the first in which it may be written.
-    let mut free = HashMap::<Id, [usize; 2]>::new();
-    let place = |buffers: Vec<(Id, bool)>| {
-        let earliest = |(id, is_written): &(Id, bool)| free.get(id).map_or(0, |free| free[usize::from(*is_written)]);
-        let wave = buffers.iter().map(earliest).max().unwrap_or(0);
-        for (id, is_written) in buffers {
-            let [read, write] = free.entry(id).or_default();
-            *write = (*write).max(wave + 1);
-            *read = if is_written { wave + 1 } else { *read };
+/// The earliest wave of each launch: after every earlier launch that it conflicts with.
+pub(super) fn waves<Id: Hash + Eq>(launches: impl Iterator<Item = Vec<(Id, Access)>>) -> Vec<usize> {
+    // Per buffer, each kind of access so far, and the first wave after the last such.
+    let mut earlier = HashMap::<Id, Vec<(Access, usize)>>::new();
+    let place = |buffers: Vec<(Id, Access)>| {
+        let earliest = |(id, access): &(Id, Access)| {
+            earlier.get(id)?.iter().filter(|(other, _)| access.conflicts_with(other)).map(|&(_, free)| free).max()
+        };
+        let wave = buffers.iter().filter_map(earliest).max().unwrap_or(0);
+        for (id, access) in buffers {
+            let accesses = earlier.entry(id).or_default();
+            match accesses.iter_mut().find(|(other, _)| *other == access) {
+                Some((_, free)) => *free = (*free).max(wave + 1),
+                None => accesses.push((access, wave + 1)),
+            }
         }
         wave
     };
@@ -87,7 +95,7 @@ impl Recording {
     pub(super) fn new(gpu: &Gpu, launches: &[Launch], table: &Buffer, pace: Pace) -> Result<Self> {
         let pipelines = gpu.pipelines(&Vec::from_iter(launches.iter().map(|launch| &launch.kernel)))?;
         let touched =
-            launches.iter().map(|it| it.buffers.iter().map(|(buffer, writes)| (&buffer.raw, *writes)).collect());
+            launches.iter().map(|it| it.buffers.iter().map(|(buffer, access)| (&buffer.raw, access.clone())).collect());
         let waves = if pace.overlap { waves(touched) } else { (0..launches.len()).collect() };
         let ends = launches.iter().scan(0, |end, launch| {
             *end += 4 * room(launch) as u64;
@@ -97,7 +105,8 @@ impl Recording {
         order.sort_by_key(|(wave, _)| *wave);
 
         let mut submissions: Vec<Vec<Wave>> = Vec::new();
-        let (mut flops, mut left, mut allowed, mut last_wave) = (0, 0, FIRST_LAUNCHES, None);
+        let mut allowed = if pace.finds_it_idle { FIRST_LAUNCHES } else { MOST_LAUNCHES };
+        let (mut flops, mut left, mut last_wave) = (0, 0, None);
         for (wave, ((launch, pipeline), end)) in order {
             if left == 0 || (flops > 0 && flops + launch.flops > pace.flops) {
                 submissions.push(Vec::new());
@@ -157,16 +166,16 @@ fn bind(
 impl Wave {
     fn address(&mut self, launch: &Launch, table: &Buffer, offset: u64) -> Bindings {
         for (buffer, is_written) in
-            launch.buffers.iter().map(|(buffer, writes)| (buffer, *writes)).chain([(table, false)])
+            launch.buffers.iter().map(|(buffer, access)| (buffer, access.writes)).chain([(table, false)])
         {
             let usage = self.uses.entry(buffer.raw.clone()).or_insert(BufferUses::STORAGE_READ_ONLY);
             if is_written {
                 *usage = BufferUses::STORAGE_READ_WRITE;
             }
         }
-        Bindings::Addresses(
-            launch.buffers.iter().map(|(buffer, _)| buffer.address).chain([table.address + offset]).collect(),
-        )
+        let addresses = launch.buffers.iter().map(|(buffer, _)| buffer.address).chain([table.address + offset]);
+        let numbers = &launch.numbers[..launch.kernel.pushed_numbers()];
+        Bindings::Pushed(addresses.flat_map(bytemuck::cast::<u64, [u32; 2]>).chain(numbers.iter().copied()).collect())
     }
 
     fn encode(&self, pass: &mut wgpu::ComputePass) {
@@ -177,7 +186,7 @@ impl Wave {
         for Dispatch { pipeline, workgroups: [x, y, z], bindings } in &self.dispatches {
             pass.set_pipeline(pipeline);
             match bindings {
-                Bindings::Addresses(addresses) => pass.set_immediates(0, bytemuck::cast_slice(addresses)),
+                Bindings::Pushed(words) => pass.set_immediates(0, bytemuck::cast_slice(words)),
                 Bindings::Group(group) => pass.set_bind_group(0, group, &[]),
             }
             pass.dispatch_workgroups(*x, *y, *z);

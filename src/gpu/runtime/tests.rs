@@ -1,6 +1,6 @@
 use cubecl::prelude::*;
 
-use super::launch::launch;
+use super::launch::{Access, Region, launch};
 use super::recording::waves;
 use super::*;
 
@@ -16,9 +16,20 @@ fn add(gpu: &Launcher, from: &Buffer, to: &Buffer, addend: u32) {
 
 #[test]
 fn a_launch_waits_for_writers_of_what_it_touches_and_readers_of_what_it_writes() {
-    let copy = |from: char, to: char| vec![(from, false), (to, true)];
+    let whole = |writes| Access { writes, regions: None };
+    let copy = |from: char, to: char| vec![(from, whole(false)), (to, whole(true))];
     let launches = [copy('a', 'b'), copy('a', 'c'), copy('b', 'd'), copy('e', 'a'), copy('f', 'd'), copy('f', 'g')];
     assert_eq!(waves(launches.into_iter()), [0, 0, 1, 1, 2, 0]);
+}
+
+#[test]
+fn only_columns_of_the_same_matrix_that_do_not_meet_are_written_side_by_side() {
+    let write = |region: Option<[usize; 3]>| {
+        let regions = region.map(|[offset, pitch, columns]| vec![Region { offset, pitch, columns }]);
+        vec![('a', Access { writes: true, regions })]
+    };
+    let regions = [Some([0, 32, 8]), Some([8, 32, 8]), Some([12, 32, 8]), Some([24, 32, 8]), Some([40, 64, 8]), None];
+    assert_eq!(waves(regions.map(write).into_iter()), [0, 0, 1, 0, 2, 3]);
 }
 
 #[test]

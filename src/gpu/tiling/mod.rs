@@ -4,13 +4,17 @@
 //! A tile never depends on the batch's size or shape. So varying shapes compile nothing new, and the check before the
 //! first step runs the very kernels that training will.
 
+mod blocking;
 mod tile;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+pub use blocking::{Block, Blocking};
 use serde::{Deserialize, Serialize};
-pub use tile::{Block, Blocking, Class, Filter, Pass, Product, Tile};
+#[cfg(test)]
+pub use tile::Size;
+pub use tile::{Class, Filter, Pass, Product, Tile};
 
 use crate::device::Profile;
 use crate::error::{Error, Result};
@@ -73,6 +77,11 @@ impl Tiles {
 
     pub fn candidates(&self, pass: Pass) -> Vec<Tile> {
         Tile::candidates(self.format, pass, &self.profile)
+    }
+
+    pub fn packs(&self) -> bool {
+        let is_forced = self.format == Format::Half && self.profile.packed_f16 == Some(true);
+        is_forced || self.measured.values().chain(self.saved.values()).any(|tile| tile.packed)
     }
 
     pub fn product(&self, shape: Shape, images: Grid) -> (Product, Tile) {

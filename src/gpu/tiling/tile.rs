@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Blocking;
 use crate::device::{Profile, Vendor};
 use crate::gpu::kernel::view::Grid;
 use crate::gpu::runtime::Format;
@@ -84,17 +85,27 @@ pub struct Tile {
     pub stages: usize,
     /// The weight gradient splits its sum until it has about this many workgroups.
     pub workgroups: usize,
+    /// Multiplies in f16, and sums `k` terms at a time in it. Only for mixed precision without matrix units.
+    #[serde(default)]
+    pub packed: bool,
 }
 
 impl std::fmt::Display for Tile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}x{}x{}/{}x{}/{}", self.m, self.n, self.k, self.sub_m, self.sub_n, self.stages)?;
-        if self.workgroups > 0 { write!(f, "/{}", self.workgroups) } else { Ok(()) }
+        if self.workgroups > 0 {
+            write!(f, "/{}", self.workgroups)?;
+        }
+        f.write_str(if self.packed { " packed" } else { "" })
     }
 }
 
 const fn tile(m: usize, n: usize, k: usize, sub_m: usize, sub_n: usize, stages: usize) -> Tile {
-    Tile { m, n, k, sub_m, sub_n, stages, workgroups: 0 }
+    Tile { m, n, k, sub_m, sub_n, stages, workgroups: 0, packed: false }
+}
+
+const fn packed(m: usize, n: usize, k: usize, sub_m: usize, sub_n: usize) -> Tile {
+    Tile { packed: true, ..tile(m, n, k, sub_m, sub_n, 1) }
 }
 
 /// Layers that do well with the same tile.
@@ -113,8 +124,12 @@ pub enum Size {
     Middle,
     /// Tiles 128 wide would hang little over the result's edge.
     Wide,
-    /// A wide weight gradient with many rows too.
+    /// Wide, and with many weights for each column of the result.
     Deep,
+}
+
+impl Size {
+    pub const ALL: [Self; 4] = [Self::Narrow, Self::Middle, Self::Wide, Self::Deep];
 }
 
 impl Class {
@@ -123,7 +138,7 @@ impl Class {
         let size = match columns {
             ..=32 => Size::Narrow,
             _ if 4 * columns < 3 * columns.next_multiple_of(128) => Size::Middle,
-            _ if weights && filter.depth() > 512 => Size::Deep,
+            _ if filter.weights() / columns > 512 => Size::Deep,
             _ => Size::Wide,
         };
         Self { weights, size }
@@ -141,8 +156,11 @@ impl Class {
         let tiles: &[Tile] = match (is_matrix, has_registers, self.weights, self.size) {
             (true, _, false, Narrow) => &const { [tile(128, 32, 32, 32, 32, 1), tile(64, 32, 32, 32, 32, 1)] },
             (true, true, false, Middle) => &const { [tile(64, 64, 32, 32, 32, 1), tile(128, 64, 32, 64, 32, 1)] },
+            (true, true, false, Wide | Deep) if profile.vendor == Vendor::Nvidia => {
+                &const { [tile(128, 128, 32, 64, 64, 1), tile(64, 64, 32, 32, 32, 1)] }
+            }
             (true, true, false, Wide | Deep) => {
-                &const { [tile(128, 128, 64, 64, 32, 1), tile(128, 64, 32, 64, 32, 1), tile(64, 64, 32, 32, 32, 1)] }
+                &const { [tile(128, 128, 32, 64, 32, 1), tile(128, 64, 32, 64, 32, 1), tile(64, 64, 32, 32, 32, 1)] }
             }
             (true, false, false, _) => &const { [tile(64, 64, 32, 32, 32, 1), tile(128, 64, 32, 32, 32, 1)] },
             (true, _, true, Narrow) => &const { [tile(128, 32, 32, 32, 32, 1), tile(32, 32, 64, 16, 16, 1)] },
@@ -168,19 +186,44 @@ impl Class {
             (true, Middle | Wide | Deep) | (false, Wide) => 2,
             (true, Narrow) | (false, Narrow | Middle | Deep) => 4,
         };
-        let workgroups = per_core * (1 << (3 * profile.likely_cores() / 2).ilog2());
+        let workgroups = per_core * round_cores(profile);
         let last_resort = if is_matrix { tile(32, 32, 32, 32, 32, 1) } else { tile(32, 32, 16, 4, 4, 1) };
         let pass = if self.weights { Pass::WeightGradient } else { Pass::Forward };
-        let fitting: Vec<_> = tiles.iter().copied().filter(|tile| tile.fits(format, pass, profile)).collect();
+        let fits = |tile: &Tile| tile.fits(format, pass, profile);
+        let fitting: Vec<_> = tiles.iter().copied().filter(fits).collect();
         let fitting = if fitting.is_empty() { vec![last_resort] } else { fitting };
-        fitting.into_iter().map(|tile| Tile { workgroups, ..tile }).collect()
+        let usual = fitting.into_iter().map(|tile| Tile { workgroups, ..tile });
+        let packed = Some(self.packed_tile(profile)).filter(|tile| format == Format::Half && fits(tile));
+        match (packed, profile.packed_f16) {
+            (Some(packed), Some(true)) => vec![packed],
+            (Some(packed), None) => usual.chain([packed]).collect(),
+            (None, _) | (_, Some(false)) => usual.collect(),
+        }
     }
+
+    /// It rounds more, so it is never the first of [`Self::tiles`] unless it was asked for.
+    fn packed_tile(self, profile: &Profile) -> Tile {
+        let has_registers = matches!(profile.vendor, Vendor::Nvidia | Vendor::Amd);
+        let tile = match (has_registers, self.weights, self.size) {
+            (_, false, Size::Narrow) => packed(128, 32, 32, 4, 4),
+            (_, true, Size::Narrow) => packed(64, 32, 32, 4, 4),
+            (true, false, Size::Deep) => packed(64, 64, 64, 8, 4),
+            (true, _, _) => packed(64, 64, 32, 8, 4),
+            (false, _, _) => packed(64, 64, 32, 4, 4),
+        };
+        Tile { workgroups: if self.weights { 8 * round_cores(profile) } else { 0 }, ..tile }
+    }
+}
+
+/// The nearest power of two.
+fn round_cores(profile: &Profile) -> usize {
+    1 << (3 * profile.likely_cores() / 2).ilog2()
 }
 
 /// What `bench --tune` tries besides each class's own: forward and for the weights, with matrix units and without.
 const MORE_TILES: [[&[Tile]; 2]; 2] = [
     [
-        &[tile(256, 32, 32, 32, 32, 1), tile(64, 128, 32, 32, 32, 1), tile(128, 128, 32, 64, 32, 2)],
+        &[tile(256, 32, 32, 32, 32, 1), tile(64, 128, 32, 32, 32, 1), tile(128, 128, 64, 64, 32, 1)],
         &[tile(128, 128, 32, 64, 32, 2)],
     ],
     [&[tile(64, 64, 16, 4, 4, 2), tile(128, 64, 32, 8, 4, 1)], &[tile(64, 64, 16, 8, 4, 2)]],
@@ -190,19 +233,20 @@ impl Tile {
     /// Every tile that a search may try for `pass`.
     pub fn candidates(format: Format, pass: Pass, profile: &Profile) -> Vec<Self> {
         let weights = pass == Pass::WeightGradient;
-        let sizes = [Size::Narrow, Size::Middle, Size::Wide, Size::Deep];
-        let mut tiles: Vec<_> = sizes.iter().flat_map(|&size| Class { weights, size }.tiles(format, profile)).collect();
+        let mut tiles: Vec<_> =
+            Size::ALL.iter().flat_map(|&size| Class { weights, size }.tiles(format, profile)).collect();
         let most = tiles[0].workgroups;
         let more = MORE_TILES[usize::from(!matches!(format, Format::Matrix(_)))][usize::from(weights)];
         tiles.extend(more.iter().filter(|tile| tile.fits(format, pass, profile)));
-        let splits = |tile| [8, 4, 2, 1].map(|share| Self { workgroups: most / share, ..tile });
+        let splits =
+            |tile: Self| [8, 4, 2, 1].map(|share| Self { workgroups: most.max(tile.workgroups) / share, ..tile });
         Vec::from_iter(std::collections::BTreeSet::from_iter(tiles.into_iter().flat_map(splits)))
     }
 
     fn fits(self, format: Format, pass: Pass, profile: &Profile) -> bool {
         let blocking = Blocking::new(self, format, pass);
         // Larger workgroups would leave a core too few of them to hide their barriers.
-        16 * blocking.shared <= profile.shared_memory && blocking.threads <= profile.workgroup_threads.min(512)
+        blocking.shared_bytes() <= profile.shared_memory && blocking.threads <= profile.workgroup_threads.min(512)
     }
 
     /// Parts of the weight gradient's sum over pixels, and pixels in each.
@@ -214,109 +258,6 @@ impl Tile {
         let pixels = product.grid.pixels().max(1);
         let each = pixels.div_ceil(wanted).clamp(4 * self.k, MOST_PIXELS).next_multiple_of(self.k);
         (pixels.div_ceil(each), each)
-    }
-}
-
-/// One operand's block in shared memory, counted in vectors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Block {
-    pub rows: usize,
-    pub columns: usize,
-    pub pitch: usize,
-    /// Rows that the workgroup loads at once, each thread one vector.
-    pub sweep: usize,
-    /// Vectors that each thread loads.
-    pub loads: usize,
-    /// Where the block starts in a stage.
-    pub start: usize,
-}
-
-/// All that a convolution kernel is compiled for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blocking {
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-    pub sub_m: usize,
-    pub sub_n: usize,
-    pub stages: usize,
-    pub lanes: usize,
-    pub threads: usize,
-    /// Owners of sub-tiles, down and across.
-    pub down: usize,
-    pub across: usize,
-    /// The left operand is `[k][m]`, not `[m][k]`.
-    pub transposed: bool,
-    pub left: Block,
-    pub right: Block,
-    /// Vectors in one stage, and in all of shared memory.
-    pub stage: usize,
-    pub shared: usize,
-    pub matrix: bool,
-    /// The matrix units' m, n and k.
-    pub fragment: [usize; 3],
-    /// The workgroup may have more subgroups than sub-tiles.
-    pub spare_subgroups: bool,
-}
-
-impl Blocking {
-    pub fn new(tile: Tile, format: Format, pass: Pass) -> Self {
-        let Tile { m, n, k, sub_m, sub_n, stages, .. } = tile;
-        // Sub-tiles are given for subgroups of 32. Where a driver may choose smaller ones, each takes less, so that a
-        // thread's share still fits its registers.
-        let (sub_m, sub_n) = match format {
-            Format::Matrix(it) if it.smallest_subgroup <= 8 && sub_m > 16 => {
-                ((sub_m / 2).max(it.m), (sub_n / 2).max(it.n))
-            }
-            Format::Matrix(it) if it.smallest_subgroup <= 16 && sub_m > 16 => ((sub_m / 2).max(it.m), sub_n),
-            _ => (sub_m, sub_n),
-        };
-        let (lanes, down, across) = (format.lanes(), m / sub_m, n / sub_n);
-        let (threads, fragment, spare_subgroups) = match format {
-            Format::Matrix(it) => {
-                let threads = (down * across * it.largest_subgroup).max(32);
-                (threads, [it.m, it.n, it.k], threads / it.smallest_subgroup > down * across)
-            }
-            _ => (down * across, [1; 3], false),
-        };
-        let matrix = matches!(format, Format::Matrix(_));
-        let block = |rows: usize, width: usize, start| {
-            let columns = width / lanes;
-            let sweep = threads / columns;
-            // A fragment's rows are read together, so they are skewed across the banks.
-            Block { rows, columns, pitch: columns + usize::from(matrix), sweep, loads: rows.div_ceil(sweep), start }
-        };
-        let transposed = pass == Pass::WeightGradient;
-        let left = if transposed { block(k, m, 0) } else { block(m, k, 0) };
-        let right = block(k, n, left.rows * left.pitch);
-        let stage = right.start + right.rows * right.pitch;
-        // Afterwards the same memory holds the results on their way out, and then the sums for BatchNorm.
-        let epilogue = match (transposed, matrix) {
-            (true, _) => 0,
-            (false, true) => (m * right.pitch).max(4 * threads),
-            (false, false) => down * n / 2,
-        };
-        let shared = (stages * stage).max(epilogue);
-        Self {
-            m,
-            n,
-            k,
-            sub_m,
-            sub_n,
-            stages,
-            lanes,
-            threads,
-            down,
-            across,
-            transposed,
-            left,
-            right,
-            stage,
-            shared,
-            matrix,
-            fragment,
-            spare_subgroups,
-        }
     }
 }
 
@@ -332,12 +273,17 @@ mod tests {
             {
                 for tile in Tile::candidates(format, pass, &profile) {
                     let (b, what) = (Blocking::new(tile, format, pass), format!("{name} {format:?} {pass:?} {tile}"));
-                    assert!(16 * b.shared <= profile.shared_memory && b.threads <= profile.workgroup_threads, "{what}");
+                    assert!(
+                        b.shared_bytes() <= profile.shared_memory && b.threads <= profile.workgroup_threads,
+                        "{what}"
+                    );
                     assert_eq!([b.down * b.sub_m, b.across * b.sub_n], [b.m, b.n], "{what}");
                     assert!([b.sub_m, b.sub_n, b.k].iter().zip(b.fragment).all(|(side, it)| side % it == 0), "{what}");
                     for block in [b.left, b.right] {
                         assert_eq!(block.sweep * block.columns, b.threads, "{what}");
-                        assert!(block.sweep * block.loads == block.rows || block.loads == 1, "{what}");
+                        let fewest = if block.turned { 4 } else { 1 };
+                        assert!(block.sweep * block.loads == block.rows || block.loads == fewest, "{what}");
+                        assert!(block.sweep * block.loads >= block.rows, "{what}");
                     }
                     assert_eq!(tile.workgroups > 0, pass == Pass::WeightGradient, "{what}");
                     if let Format::Matrix(units) = format {
@@ -356,6 +302,17 @@ mod tests {
     }
 
     #[test]
+    fn packed_f16_must_win_a_measurement_unless_it_is_asked_for() {
+        let (class, profile) = (Class { weights: false, size: Size::Wide }, examples()[2].1);
+        let packed = |format, packed_f16| {
+            Vec::from_iter(class.tiles(format, &Profile { packed_f16, ..profile }).iter().map(|tile| tile.packed))
+        };
+        assert_eq!(packed(Format::Half, None), [false, false, true]);
+        assert_eq!(packed(Format::Half, Some(true)), [true]);
+        assert_eq!([packed(Format::Half, Some(false)), packed(Format::Single, Some(true))], [[false; 2]; 2]);
+    }
+
+    #[test]
     fn intels_sums_take_at_most_half_of_a_threads_registers_and_rdna_3_keeps_a_large_tile() {
         let profile = |wanted| examples().into_iter().find(|(name, _)| *name == wanted).unwrap().1;
         let wide = |weights, profile: &Profile| {
@@ -368,7 +325,7 @@ mod tests {
                 assert!(2 * 4 * blocking.sub_m * blocking.sub_n <= register_bytes, "{name} {tile}");
             }
         }
-        assert_eq!(wide(false, &profile("RDNA 3, Windows"))[0].to_string(), "128x64x32/64x32/1");
+        assert_eq!(wide(false, &profile("RDNA 3, Windows"))[0].to_string(), "128x128x32/64x32/1");
         let parts = |name| wide(true, &profile(name))[0].workgroups;
         assert_eq!(["H200", "RDNA 3, Windows", "Radeon 780M"].map(parts), [256, 128, 32]);
     }

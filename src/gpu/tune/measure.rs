@@ -7,17 +7,18 @@ use crate::gpu::Kernels;
 use crate::gpu::kernel::check::noise;
 use crate::gpu::kernel::view::{At, Grid, View};
 use crate::gpu::ops::conv::check::ConvCase;
-use crate::gpu::ops::conv::product::{Output, convolve};
+use crate::gpu::ops::conv::launch::{Output, convolve};
 use crate::gpu::ops::conv::weight_gradient::{scratch_floats, weight_gradient};
 use crate::gpu::runtime::{Buffer, Launcher, Queue};
 use crate::gpu::tiling::{Class, Filter, Pass, Product, Tile};
 
 /// A layer of each class in a small detector: channels, kernel size, and the side of its output at 640 pixels.
-const LAYERS: [[usize; 3]; 5] = [[64, 3, 80], [128, 3, 40], [32, 3, 160], [256, 1, 40], [256, 3, 20]];
-/// The rows of the smallest layer in a batch of 16. A slow GPU is timed on fewer.
+const LAYERS: [[usize; 3]; 4] = [[64, 3, 80], [128, 3, 40], [256, 1, 40], [32, 3, 160]];
+/// The rows of a layer 20 wide in a batch of 16. A slow GPU is timed on fewer.
 const MOST_ROWS: usize = 16 * 20;
 /// Layers grow until one takes this long.
 const LONG_ENOUGH: f64 = 0.004;
+const SUBMISSION_SECONDS: f64 = 0.02;
 /// Another tile must take no more than this share of the profile's time, so that noise does not decide.
 const CLEAR_WIN: f64 = 0.9;
 
@@ -42,8 +43,8 @@ fn launch(gpu: &Launcher, product: Product, tile: Tile, [x, y, weights, scratch]
 
 /// Compiles the kernels of these products side by side.
 pub fn compile(queue: &Queue, products: &[(Product, Tile)]) -> Result<()> {
-    let unused = queue.allocate(0)?;
-    queue.compile(|gpu| products.iter().for_each(|&(product, tile)| launch(gpu, product, tile, [&unused; 4])))
+    let unused = [queue.allocate(0)?, queue.allocate(0)?, queue.allocate(0)?, queue.allocate(0)?];
+    queue.compile(|gpu| products.iter().for_each(|&(product, tile)| launch(gpu, product, tile, unused.each_ref())))
 }
 
 /// The seconds that the product takes with each tile.
@@ -70,22 +71,55 @@ fn check(queue: &Queue, product: Product, tile: Tile) -> Result<()> {
     let difference =
         ConvCase::new(product.filter, Grid { batch: 1, height: 9, width: 15 }).difference(queue, product.pass, tile)?;
     if difference.passed() {
-        return Ok(());
+        return if tile.packed { check_overflow(queue, product.pass, tile) } else { Ok(()) };
     }
     Err(Error::failed(format!("a convolution differs from the CPU's by {:.1e}, with tile {tile}", difference.error)))
 }
 
-/// The rows at which timing is cheap, and yet the GPU is full if it is fast.
-fn rows_to_time(queue: &Queue) -> Result<usize> {
+/// A sum in f16 that stopped at its largest number, and did not become infinite, would be wrong without a sign.
+fn check_overflow(queue: &Queue, pass: Pass, tile: Tile) -> Result<()> {
+    let sum = overflowing_sum(queue, pass, tile)?;
+    match sum.is_finite() && sum != 0.0 {
+        true => Err(Error::failed(format!("an overflow in f16 stays finite, with tile {tile}"))),
+        false => Ok(()),
+    }
+}
+
+/// A sum that is zero, but whose first half is too large for f16.
+fn overflowing_sum(queue: &Queue, pass: Pass, tile: Tile) -> Result<f32> {
+    const SIDE: usize = 32;
+    let filter = Filter { inputs: SIDE, outputs: SIDE, kernel: 1, stride: 1, pad: 0 };
+    let product = Product { pass, filter, grid: Grid { batch: 1, height: 1, width: SIDE } };
+    let signed =
+        |sign: fn(usize) -> bool| Vec::from_iter((0..SIDE * SIDE).map(|at| if sign(at) { 200.0 } else { -200.0 }));
+    let (same, halves) = (signed(|_| true), signed(|at| at < SIDE * SIDE / 2));
+    let (x, y) = (queue.upload_activations(&same)?, queue.upload_activations(&halves)?);
+    let found = if pass == Pass::WeightGradient {
+        let (total, scratch) =
+            (queue.upload(&[0.0f32; SIDE * SIDE])?, queue.allocate(4 * scratch_floats(product, tile))?);
+        queue.launch(|gpu| launch(gpu, product, tile, [&x, &y, &total, &scratch]))?;
+        queue.read::<f32>(&total, 1)?
+    } else {
+        let result = queue.allocate(2 * SIDE * SIDE)?;
+        queue.launch(|gpu| launch(gpu, product, tile, [&x, &result, &y, &y]))?;
+        queue.read_activations(&result, 1)?
+    };
+    Ok(found[0])
+}
+
+/// The rows at which timing is cheap, and yet the GPU is full if it is fast. Also a queue that does not cut such
+/// products into the small submissions that an unknown GPU gets.
+fn rows_to_time(queue: &Queue) -> Result<(usize, Queue)> {
     let mut rows = MOST_ROWS / 256;
-    while rows < MOST_ROWS {
+    loop {
         let product = product(Pass::Forward, LAYERS[0], rows);
-        if time(queue, product, &tiles(queue, product)[..1])?[0] > LONG_ENOUGH {
-            break;
+        let seconds = time(queue, product, &tiles(queue, product)[..1])?[0];
+        if seconds > LONG_ENOUGH || rows == MOST_ROWS {
+            let flops = product.flops() as f64 * (SUBMISSION_SECONDS / seconds).max(1.0);
+            return Ok((rows, Queue::new(&queue.gpu, queue.format, flops as usize)));
         }
         rows = (rows * 7).min(MOST_ROWS);
     }
-    Ok(rows)
 }
 
 /// The FLOP/s of a training step's three products on two typical layers. Fails if one of them is wrong.
@@ -100,7 +134,8 @@ pub fn speed(kernels: &Kernels) -> Result<f64> {
     compile(queue, &products(1))?;
     products(1).into_iter().try_for_each(|(product, tile)| check(queue, product, tile))?;
     let (mut flops, mut seconds) = (0.0, 0.0);
-    for (product, tile) in products(rows_to_time(queue)?) {
+    let (rows, queue) = &rows_to_time(queue)?;
+    for (product, tile) in products(*rows) {
         // The data gradient runs the forward pass's kernel.
         let times = if product.pass == Pass::Forward { 2.0 } else { 1.0 };
         flops += times * product.flops() as f64;
@@ -112,8 +147,8 @@ pub fn speed(kernels: &Kernels) -> Result<f64> {
 /// The classes of layers on which another tile clearly beats the profile's and is right. Those that `budget` does not
 /// reach keep the profile's.
 pub fn fastest_tiles(kernels: &Kernels, budget: Duration) -> Result<Vec<(Class, Tile)>> {
-    let (queue, began) = (&kernels.queue, Instant::now());
-    let rows = rows_to_time(queue)?;
+    let began = Instant::now();
+    let (rows, ref queue) = rows_to_time(&kernels.queue)?;
     let mut classes = std::collections::BTreeSet::new();
     let all = LAYERS.iter().flat_map(|&layer| [Pass::Forward, Pass::WeightGradient].map(|it| product(it, layer, rows)));
     let products: Vec<_> = all.filter(|it| classes.insert(Class::of(it.pass, it.filter))).collect();
@@ -133,4 +168,24 @@ pub fn fastest_tiles(kernels: &Kernels, budget: Duration) -> Result<Vec<(Class, 
         }
     }
     Ok(winners)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::runtime::Format;
+    use crate::gpu::test_gpu;
+
+    #[test]
+    #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+    fn the_probe_for_overflow_is_zero_in_f32_and_overflows_in_packed_f16() {
+        let gpu = test_gpu();
+        let queue = Queue::new(&gpu, if gpu.profile.f16 { Format::Half } else { Format::Single }, usize::MAX);
+        for pass in [Pass::Forward, Pass::WeightGradient] {
+            for tile in tiles(&queue, product(pass, LAYERS[0], 1)) {
+                let sum = overflowing_sum(&queue, pass, tile).unwrap();
+                assert!(if tile.packed { !sum.is_finite() } else { sum == 0.0 }, "{pass:?} {tile}: {sum}");
+            }
+        }
+    }
 }

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use super::profile::Profiler;
 use crate::error::{ErrorKind, Result};
+use crate::gpu::compile::Phase;
 use crate::gpu::kernel::check::ODD;
 use crate::gpu::ops::conv::check::ConvCase;
-use crate::gpu::tiling::{Product, Shape, Tile, Tiles};
+use crate::gpu::tiling::{Pass, Product, Shape, Tile, Tiles};
 
 /// The tiles that ran on one shape, fastest first, with their seconds.
 pub struct Search {
@@ -25,6 +26,7 @@ impl Profiler {
             .keys()
             .flat_map(|shape| chosen.candidates(shape.pass).into_iter().map(|tile| (shape.on(self.images), tile)));
         super::measure::compile(&self.trainer.memory.queue, &Vec::from_iter(products))?;
+        self.compile_data_gradients(&chosen)?;
         self.trainer.retile(chosen.clone(), self.images)?;
         self.step()?;
         for (&shape, steps) in &shapes {
@@ -59,6 +61,21 @@ impl Profiler {
         let file = chosen.file(&self.fingerprint);
         chosen.save(&file)?;
         Ok((file, searches))
+    }
+
+    /// Those that take BatchNorm's sums are kernels of their own.
+    fn compile_data_gradients(&self, chosen: &Tiles) -> Result<()> {
+        let (trainer, images) = (&self.trainer, self.images);
+        let steps = &trainer.memory.program.steps;
+        trainer.memory.queue.compile(|gpu| {
+            for tile in chosen.candidates(Pass::DataGradient) {
+                let mut tiles = chosen.clone();
+                tiles.saved.extend(steps.iter().filter_map(|step| step.product).map(|shape| (shape, tile)));
+                let mut run = trainer.execution(images);
+                run.extent.tiles = &tiles;
+                steps.iter().filter(|step| step.phase == Phase::DataGradient).for_each(|step| (step.launch)(gpu, &run));
+            }
+        })
     }
 
     fn try_tile(&mut self, others: &Tiles, shape: Shape, tile: Tile) -> Result<()> {

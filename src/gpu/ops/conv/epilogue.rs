@@ -2,9 +2,9 @@
 
 use cubecl::prelude::*;
 
-use super::gemm::{Sums, loader, owner};
-use super::product::{Place, pack, unpack};
-use crate::gpu::kernel::view::{At, Four, Quad, Rows, View, load_if};
+use super::product::{Geometry, place, product};
+use super::results::{load_column, narrow, own_column, own_pixels, store, take, widen};
+use crate::gpu::kernel::view::{At, Four, Overflow, Quad, Rows, View, load_if};
 use crate::gpu::ops::norm::activation::activated;
 use crate::gpu::runtime::launch::numbers;
 use crate::gpu::tiling::Blocking;
@@ -34,69 +34,48 @@ impl Epilogue<'_> {
     }
 }
 
-/// Takes the results of matrix units from shared memory.
 #[cube]
 #[allow(clippy::too_many_arguments)]
-pub fn finish_fragments<P: Numeric, S: Numeric>(
-    shared: &Shared<[Vector<S, Four>]>,
+pub fn finish_kernel<P: Numeric, S: Numeric>(
+    from: &[Vector<P, Four>],
+    weights: &[Vector<P, Four>],
+    to: &mut [Vector<P, Four>],
     biases: &[Quad],
     residual: &[Vector<P, Four>],
-    to: &mut [Vector<P, Four>],
-    rows: &Rows,
+    g: &Geometry,
     operands: &Operands,
-    place: &Place,
+    overflow: &Overflow,
     #[comptime] b: Blocking,
+    #[comptime] pointwise: bool,
     #[comptime] activation: Activation,
 ) {
-    let (first_row, local_column) = loader(b.right);
-    let column = place.first_column + local_column;
-    if column < place.columns {
-        let low_bias = biases[operands.bias + 2 * column];
-        let high_bias = biases[operands.bias + 2 * column + 1];
-        for i in 0..comptime!(b.m / b.right.sweep) {
-            let local = first_row + i * b.right.sweep;
-            let row = place.tile * b.m + local;
-            if row < place.pixels {
-                let added = load_if(operands.has_residual != 0, residual, operands.residual.at(row, column));
-                let added = Vector::<u32, Four>::cast_from(added);
-                let words = Vector::<u32, Four>::cast_from(shared[local * b.right.pitch + local_column]);
-                let low = activated(unpack(words, 0usize) + low_bias, unpack(added, 0usize), activation);
-                let high = activated(unpack(words, 1usize) + high_bias, unpack(added, 1usize), activation);
-                to[rows.at(row, column)] = Vector::cast_from(pack(low, high));
-            }
-        }
-    }
-}
-
-#[cube]
-#[allow(clippy::too_many_arguments)]
-pub fn finish_quads<P: Numeric>(
-    sums: &Sums,
-    biases: &[Quad],
-    residual: &[Vector<P, Four>],
-    to: &mut [Vector<P, Four>],
-    rows: &Rows,
-    operands: &Operands,
-    place: &Place,
-    #[comptime] b: Blocking,
-    #[comptime] activation: Activation,
-) {
-    let (down, across) = owner(b);
-    let columns = comptime!(b.sub_n / 4);
+    let (mut shared, place) = (Shared::<[Vector<S, Four>]>::new_slice(b.shared), place(g, b, pointwise));
+    let sums = product(from, weights, &mut shared, g, &place, b, pointwise);
+    // Only a data gradient's pixels are spread out.
+    let pixels = own_pixels(g, &place, b, true);
+    let quads = comptime!(b.lanes / 4);
     #[unroll]
-    for j in 0..columns {
-        let column = place.first_column + across + comptime!(j * b.across);
-        let inside_column = column < place.columns;
-        let bias = load_if(inside_column, biases, operands.bias + column);
+    for j in 0..b.own_columns {
+        let mut values = take::<P, S>(&sums, &mut shared, j, b);
+        let column = place.first_column + own_column(j, b);
+        let (has_column, has_residual) = (column < place.columns, operands.has_residual != 0);
+        let added = load_column(has_column && has_residual, residual, &operands.residual, &pixels, column, b);
+        let mut bias = Array::<Quad>::new(quads);
         #[unroll]
-        for i in 0..b.sub_m {
-            let row = place.tile * b.m + down + comptime!(i * b.down);
-            let inside_row = row < place.pixels;
-            if inside_row && inside_column {
-                let added = load_if(operands.has_residual != 0, residual, operands.residual.at(row, column));
-                let value = sums.quads[comptime!(i * columns + j)] + bias;
-                to[rows.at(row, column)] = Vector::cast_from(activated(value, Quad::cast_from(added), activation));
-            }
+        for quad in 0..quads {
+            bias[quad] = load_if(has_column, biases, operands.bias + quads * column + quad);
         }
+        #[unroll]
+        for i in 0..b.own_rows {
+            let mut results = Array::<Quad>::new(quads);
+            #[unroll]
+            for quad in 0..quads {
+                let value = widen(values[i], quad, b);
+                let result = activated(value + bias[quad], widen(added[i], quad, b), activation);
+                results[quad] = overflow.mark(result, max(value.abs(), result.abs()));
+            }
+            values[i] = narrow(results[0], results[comptime!(quads - 1)], b);
+        }
+        store(&mut values, to, g, &place, &pixels, own_column(j, b), false, b);
     }
 }

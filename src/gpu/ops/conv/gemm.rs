@@ -1,4 +1,4 @@
-//! The inner product that all convolution kernels share, in two families: on matrix units, and on register tiles.
+//! The inner product that all convolution kernels share, on matrix units or on register tiles in f32 or packed f16.
 //!
 //! A kernel fetches the next operand blocks into registers while it multiplies the last ones from shared memory.
 //! `P` is the element that it loads and `S` the one in shared memory (see `Format::types`).
@@ -7,10 +7,11 @@ use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
+use super::packed::{multiply_packed, stash_turned};
 use crate::gpu::kernel::view::{Four, Quad, Rows, load_if, splat};
 use crate::gpu::tiling::{Block, Blocking};
 
-/// A sub-tile's sums. Each family uses one of the fields.
+/// A sub-tile's sums. Each kind of kernel uses one of the fields.
 #[derive(CubeType)]
 pub struct Sums {
     /// `[sub_m / m][sub_n / n]` fragments.
@@ -67,6 +68,13 @@ pub fn loader(#[comptime] block: Block) -> (usize, usize) {
     (UNIT_POS as usize / block.columns, UNIT_POS as usize % block.columns)
 }
 
+/// The row of a block that is a thread's load number `i`, given its first from [`loader`].
+#[cube]
+pub fn loaded_row(first: usize, #[comptime] i: usize, #[comptime] block: Block) -> usize {
+    let run = comptime!(if block.turned { 4usize } else { 1usize });
+    first * run + comptime!(i % run + i / run * run * block.sweep)
+}
+
 /// Fetches the block of a plain matrix that starts at `first_row` and `first_column`.
 #[cube]
 #[allow(clippy::too_many_arguments)]
@@ -83,7 +91,7 @@ pub fn fetch<P: Numeric>(
     let (row, column) = loader(block);
     #[unroll]
     for i in 0..block.loads {
-        let row = first_row + row + comptime!(i * block.sweep);
+        let row = first_row + loaded_row(row, i, block);
         let inside = row < end_row && first_column + column < end_column;
         held[i] = load_if(inside, buffer, rows.at(row, first_column + column));
     }
@@ -99,7 +107,9 @@ pub fn stash<P: Numeric, S: Numeric>(
 ) {
     let (row, column) = loader(block);
     let first = stage + block.start + row * block.pitch + column;
-    if comptime!(block.sweep > block.rows) {
+    if comptime!(block.turned) {
+        stash_turned(held, shared, stage, block);
+    } else if comptime!(block.sweep > block.rows) {
         if row < block.rows {
             shared[first] = Vector::cast_from(held[0]);
         }
@@ -123,10 +133,12 @@ pub fn multiply<S: Numeric>(
         if has_sub_tile(b) {
             multiply_fragments(sums, shared, stage, b);
         }
+    } else if comptime!(b.packed) {
+        multiply_packed(&mut sums.quads, shared, stage, b);
     } else if comptime!(b.transposed) {
-        multiply_columns(sums, shared, stage, b);
+        multiply_columns(&mut sums.quads, shared, stage, b);
     } else {
-        multiply_rows(sums, shared, stage, b);
+        multiply_rows(&mut sums.quads, shared, stage, b);
     }
     if comptime!(b.stages == 1) {
         sync_cube();
@@ -196,7 +208,7 @@ fn multiply_fragments<S: Numeric>(
 /// The left block is `[m][k]`. A thread owns rows `down + i * b.down`, and reads four terms of each at once.
 #[cube]
 fn multiply_rows<S: Numeric>(
-    sums: &mut Sums,
+    sums: &mut Array<Quad>,
     shared: &Shared<[Vector<S, Four>]>,
     stage: usize,
     #[comptime] b: Blocking,
@@ -217,13 +229,10 @@ fn multiply_rows<S: Numeric>(
         for i in 0..b.sub_m {
             let terms = Quad::cast_from(shared[left + comptime!(i * b.down * b.left.pitch)]);
             #[unroll]
-            for j in 0..columns {
-                let sum = sums.quads[comptime!(i * columns + j)];
-                let sum = fma(splat(terms.extract(0usize)), *rights.index(j), sum);
-                let sum = fma(splat(terms.extract(1usize)), *rights.index(comptime!(columns + j)), sum);
-                let sum = fma(splat(terms.extract(2usize)), *rights.index(comptime!(2 * columns + j)), sum);
-                let sum = fma(splat(terms.extract(3usize)), *rights.index(comptime!(3 * columns + j)), sum);
-                sums.quads[comptime!(i * columns + j)] = sum;
+            for index in 0..comptime!(4 * columns) {
+                let term = splat(terms.extract(comptime!(index / columns)));
+                let slot = comptime!(i * columns + index % columns);
+                sums[slot] = fma(term, *rights.index(index), sums[slot]);
             }
         }
     }
@@ -232,7 +241,7 @@ fn multiply_rows<S: Numeric>(
 /// The left block is `[k][m]`. A thread owns runs of four rows, which start at `4 * (down + i * b.down)`.
 #[cube]
 fn multiply_columns<S: Numeric>(
-    sums: &mut Sums,
+    sums: &mut Array<Quad>,
     shared: &Shared<[Vector<S, Four>]>,
     stage: usize,
     #[comptime] b: Blocking,
@@ -255,7 +264,7 @@ fn multiply_columns<S: Numeric>(
             for index in 0..comptime!(4 * columns) {
                 let term = splat(terms.extract(comptime!(index / columns)));
                 let slot = comptime!(4 * run * columns + index);
-                sums.quads[slot] = fma(term, *rights.index(comptime!(index % columns)), sums.quads[slot]);
+                sums[slot] = fma(term, *rights.index(comptime!(index % columns)), sums[slot]);
             }
         }
     }

@@ -3,17 +3,22 @@
 pub mod check;
 mod epilogue;
 mod gemm;
-pub mod product;
+mod gradient_sums;
+pub mod launch;
+mod packed;
+mod product;
+mod results;
 pub mod weight_gradient;
 pub mod weights;
 
 use epilogue::Epilogue;
-use product::{Output, convolve, sum_rows};
+use launch::{Output, convolve, sum_rows};
 use weight_gradient::{scratch_floats, weight_gradient};
 
+use super::norm::{Columns, Summed};
 use super::routing;
 use crate::gpu::compile::layout::{Bundle, Offset};
-use crate::gpu::compile::{Partial, Phase, Place, Plan, Step};
+use crate::gpu::compile::{Extent, Partial, Phase, Place, Plan, Step};
 use crate::gpu::kernel::view::At;
 use crate::gpu::tiling::{Filter, Pass, Shape};
 
@@ -50,8 +55,16 @@ pub fn whole_chain(plan: &mut Plan, bundle: &Bundle, filter: Filter) {
 }
 
 /// `gradient` is that of the convolution's output.
-pub fn backward(plan: &mut Plan, bundle: &Bundle, filter: Filter, gradient: Place) {
+pub fn backward(plan: &mut Plan, bundle: &Bundle, filter: Filter, gradient: Place, planned: &mut DataGradients) {
     let (input, offset) = (plan.value(bundle.input), bundle.weights);
+    // This comes first, or its result would take the input's buffer and so have to wait for the weight gradient.
+    if plan.learns[bundle.input] {
+        let shape = Shape { pass: Pass::DataGradient, filter, stride: bundle.stride };
+        let (to, add) = routing::gradient(plan, bundle.input);
+        let step = DataGradient { index: plan.steps.len(), shape, weights: offset, gradient, to, add, sums: None };
+        plan.push(step.step());
+        planned.0.push(step);
+    }
     if bundle.trained {
         let shape = Shape { pass: Pass::WeightGradient, filter, stride: bundle.stride };
         let parts = plan.scratch(move |extent| scratch_floats(shape.on(extent.images), extent.tiles.of(shape)));
@@ -62,16 +75,64 @@ pub fn backward(plan: &mut Plan, bundle: &Bundle, filter: Filter, gradient: Plac
         });
         plan.push(Step { product: Some(shape), ..step });
     }
-    if plan.learns[bundle.input] {
-        let shape = Shape { pass: Pass::DataGradient, filter, stride: bundle.stride };
-        let (to, add) = routing::gradient(plan, bundle.input);
-        let step =
-            Step::new(Phase::DataGradient, [gradient, to].into_iter().chain(add.then_some(to)), move |gpu, run| {
-                let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
-                let (weights, output) =
-                    (At { buffer: &run.buffers.mirrored, offset }, if add { Output::Add } else { Output::Store });
-                convolve(gpu, product, tile, run.view(gradient), weights, run.view(to), output);
-            });
-        plan.push(Step { product: Some(shape), ..step });
+}
+
+/// The data gradients that have been planned, which may yet be given sums to take.
+#[derive(Default)]
+pub struct DataGradients(Vec<DataGradient>);
+
+#[derive(Clone)]
+struct DataGradient {
+    /// Among the plan's steps.
+    index: usize,
+    shape: Shape,
+    weights: usize,
+    gradient: Place,
+    to: Place,
+    add: bool,
+    /// Where they go, and for each BatchNorm its first column in `to`.
+    sums: Option<(Partial, Vec<(usize, Columns)>)>,
+}
+
+impl DataGradients {
+    /// If a data gradient is the last step to touch `gradient`, has it take the sums of that for `columns` too.
+    pub fn adopt(&mut self, plan: &mut Plan, gradient: Place, columns: Columns) -> Option<Summed> {
+        let last = plan.steps.iter().rposition(|step| step.places.iter().any(|place| place.meets(gradient)))?;
+        let own = self.0.iter_mut().find(|it| it.index == last && it.to.contains(gradient))?;
+        let has_room = |(_, all): &(_, Vec<(_, Columns)>)| all.len() < 2 && all[0].1.activation == columns.activation;
+        if !plan.graph.fusions.sums || !own.sums.as_ref().is_none_or(has_room) {
+            return None;
+        }
+        let (shape, first) = (own.shape, gradient.offset - own.to.offset);
+        let rows = move |extent: Extent| sum_rows(shape.on(extent.images), extent.tiles.of(shape));
+        let (partial, all) = own.sums.get_or_insert_with(|| (plan.partial(2 * own.to.columns, rows), Vec::new()));
+        all.push((first, columns));
+        let summed = Summed { partial: partial.clone(), first, channels: gradient.columns, is_joined: all.len() > 1 };
+        plan.steps[last] = own.step();
+        Some(summed)
+    }
+}
+
+impl DataGradient {
+    fn step(&self) -> Step {
+        let Self { shape, weights: offset, gradient, to, add, sums, .. } = self.clone();
+        let mut places = Vec::from_iter([gradient, to].into_iter().chain(add.then_some(to)));
+        if let Some((partial, norms)) = &sums {
+            places.extend(norms.iter().map(|(_, columns)| columns.z).chain([partial.place]));
+        }
+        let step = Step::new(Phase::DataGradient, places, move |gpu, run| {
+            let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
+            let output = match &sums {
+                Some((partial, norms)) => {
+                    let norms = [norms[0], norms[norms.len() - 1]].map(|(first, columns)| (first, columns.on(run)));
+                    Output::Gradient { add, norms, totals: run.buffer(partial.place) }
+                }
+                None if add => Output::Add,
+                None => Output::Store,
+            };
+            let weights = At { buffer: &run.buffers.mirrored, offset };
+            convolve(gpu, product, tile, run.view(gradient), weights, run.view(to), output);
+        });
+        Step { product: Some(shape), ..step }
     }
 }

@@ -6,13 +6,13 @@
 use cubecl::cmma::{self, MatrixLayout};
 use cubecl::prelude::*;
 
-use super::gemm::{Sums, fetch, has_sub_tile, loader, multiply, owner, stash, zero_sums};
-use super::product::Window;
+use super::gemm::{Sums, fetch, has_sub_tile, loaded_row, loader, multiply, owner, stash, zero_sums};
+use super::product::{Window, quotient};
 use crate::gpu::kernel::reduce::{Parts, add_parts};
-use crate::gpu::kernel::view::{At, Four, Quad, Rows, View, load_if};
-use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch};
+use crate::gpu::kernel::view::{At, Four, Grid, Quad, Rows, View, load_if};
+use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
-use crate::gpu::tiling::{Blocking, Product, Tile};
+use crate::gpu::tiling::{Blocking, Filter, Product, Tile};
 
 /// The parts lie in whole tiles, so that the kernel stores them without a bounds check.
 fn parts(product: Product, tile: Tile) -> Parts {
@@ -40,24 +40,39 @@ pub fn weight_gradient(
     let Product { pass, filter, grid } = product;
     let blocking = Blocking::new(tile, gpu.format, pass);
     let lanes = blocking.lanes;
-    let parts = parts(product, tile);
+    let (parts, vectors) = (parts(product, tile), input.columns / lanes);
+    let (Grid { height, width, .. }, Filter { kernel, stride, pad, .. }) = (grid, filter);
+    let window = Window { pixels: grid.pixels(), height, width, vectors, kernel, stride, pad };
+    let geometry = Geometry {
+        input: input.rows(lanes),
+        gradient: gradient.rows(lanes),
+        window,
+        columns: gradient.columns / lanes,
+    };
     let each = parts.count.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
     for first in (0..parts.count).step_by(each) {
         let count = [parts.columns.div_ceil(tile.n), parts.rows.div_ceil(tile.m), each.min(parts.count - first)];
-        let vectors = input.columns / lanes;
         // SAFETY: loads are masked by the grid and the views' columns; stores stay within `scratch_floats`.
         unsafe {
             launch!(gpu, count, blocking.threads, weight_gradient_kernel<Loaded, Staged>(
-                [input.buffer], [gradient.buffer], mut [scratch],
-                &input.rows(lanes), &gradient.rows(lanes),
-                &Window { pixels: grid.pixels(), height: grid.height, width: grid.width, vectors, kernel: filter.kernel, stride: filter.stride, pad: filter.pad },
-                gradient.columns / lanes, tile.splits(product).1, first,
+                [input], [gradient], mut [scratch],
+                &geometry, tile.splits(product).1, first,
                 const blocking, const filter.pointwise(),
             ));
         }
         gpu.count_flops(product.flops() / parts.count * count[2]);
     }
     add_parts(gpu, scratch, parts, total);
+}
+
+numbers! {
+    struct Geometry {
+        input: Rows,
+        gradient: Rows,
+        window: Window,
+        /// The gradient's, in vectors.
+        columns: usize,
+    }
 }
 
 /// A thread keeps one column of the gathered matrix `[pixel][tap, channel]`, and walks down the pixels.
@@ -81,16 +96,19 @@ struct Walk {
 #[cube]
 fn start_walk(rows: &Rows, window: &Window, first_pixel: usize, first_column: usize, #[comptime] b: Blocking) -> Walk {
     let (row, column) = loader(b.left);
-    let tap = (first_column + column) / window.vectors;
-    let tap_y = tap / window.kernel - window.pad;
-    let tap_x = tap % window.kernel - window.pad;
+    let tap = quotient(first_column + column, window.vectors);
+    let tap_y = quotient(tap, window.kernel) - window.pad;
+    let tap_x = tap - quotient(tap, window.kernel) * window.kernel - window.pad;
+    let first_line = first_pixel / window.width;
+    let (first_y, first_x) = (first_line % window.height, first_pixel - first_line * window.width);
     let mut y = Array::<usize>::new(b.left.loads);
     let mut x = Array::<usize>::new(b.left.loads);
     #[unroll]
     for i in 0..b.left.loads {
-        let pixel = first_pixel + row + comptime!(i * b.left.sweep);
-        y[i] = (pixel / window.width) % window.height;
-        x[i] = pixel % window.width;
+        let along = first_x + loaded_row(row, i, b.left);
+        let lines = quotient(along, window.width);
+        y[i] = first_y + lines - quotient(first_y + lines, window.height) * window.height;
+        x[i] = along - lines * window.width;
     }
     Walk {
         y,
@@ -121,7 +139,7 @@ fn gather<P: Numeric>(
     let stride = window.stride;
     #[unroll]
     for i in 0..b.left.loads {
-        let pixel = first_pixel + row + comptime!(i * b.left.sweep);
+        let pixel = first_pixel + loaded_row(row, i, b.left);
         let y = walk.y[i];
         let x = walk.x[i];
         let inside_y = y * stride + walk.tap_y < walk.height;
@@ -143,10 +161,7 @@ fn weight_gradient_kernel<P: Numeric, S: Numeric>(
     input: &[Vector<P, Four>],
     gradient: &[Vector<P, Four>],
     parts: &mut [Quad],
-    input_rows: &Rows,
-    gradient_rows: &Rows,
-    window: &Window,
-    columns: usize,
+    g: &Geometry,
     part_pixels: usize,
     first_part: usize,
     #[comptime] b: Blocking,
@@ -154,38 +169,58 @@ fn weight_gradient_kernel<P: Numeric, S: Numeric>(
 ) {
     let part = first_part + CUBE_POS_Z as usize;
     let first_pixel = part * part_pixels;
-    let end_pixel = min(first_pixel + part_pixels, window.pixels);
-    let left_column = CUBE_POS_Y as usize * b.left.columns;
-    let right_column = CUBE_POS_X as usize * b.right.columns;
-
-    let mut shared = Shared::<[Vector<S, Four>]>::new_slice(b.shared);
-    let mut left = Array::<Vector<P, Four>>::new(b.left.loads);
-    let mut right = Array::<Vector<P, Four>>::new(b.right.loads);
+    let end_pixel = min(first_pixel + part_pixels, g.window.pixels);
     let mut sums = zero_sums(b);
-    let mut walk = start_walk(input_rows, window, first_pixel, left_column, b);
-    if comptime!(pointwise) {
-        fetch(&mut left, input, input_rows, first_pixel, end_pixel, left_column, window.vectors, b.left);
+    if comptime!(b.packed) {
+        let mut halves = Shared::<[Vector<P, Four>]>::new_slice(b.halves);
+        add_products(&mut sums, input, gradient, &mut halves, g, first_pixel, end_pixel, b, pointwise);
     } else {
-        gather(&mut left, input, input_rows, window, &mut walk, first_pixel, end_pixel, b);
-    }
-    fetch(&mut right, gradient, gradient_rows, first_pixel, end_pixel, right_column, columns, b.right);
-    let mut stage = 0usize;
-    for pixel in range_stepped(first_pixel, end_pixel, b.k) {
-        stash(&left, &mut shared, stage, b.left);
-        stash(&right, &mut shared, stage, b.right);
-        sync_cube();
-        if comptime!(pointwise) {
-            fetch(&mut left, input, input_rows, pixel + b.k, end_pixel, left_column, window.vectors, b.left);
-        } else {
-            gather(&mut left, input, input_rows, window, &mut walk, pixel + b.k, end_pixel, b);
-        }
-        fetch(&mut right, gradient, gradient_rows, pixel + b.k, end_pixel, right_column, columns, b.right);
-        stage = multiply(&mut sums, &shared, stage, b);
+        let mut shared = Shared::<[Vector<S, Four>]>::new_slice(b.shared);
+        add_products(&mut sums, input, gradient, &mut shared, g, first_pixel, end_pixel, b, pointwise);
     }
 
     let pitch = CUBE_COUNT_X as usize * comptime!(b.n / 4);
     let first_row = (part * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize) * b.m;
     write_part(&sums, parts, first_row * pitch + CUBE_POS_X as usize * comptime!(b.n / 4), pitch, b);
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn add_products<P: Numeric, S: Numeric>(
+    sums: &mut Sums,
+    input: &[Vector<P, Four>],
+    gradient: &[Vector<P, Four>],
+    shared: &mut Shared<[Vector<S, Four>]>,
+    g: &Geometry,
+    first_pixel: usize,
+    end_pixel: usize,
+    #[comptime] b: Blocking,
+    #[comptime] pointwise: bool,
+) {
+    let left_column = CUBE_POS_Y as usize * b.left.columns;
+    let right_column = CUBE_POS_X as usize * b.right.columns;
+    let mut left = Array::<Vector<P, Four>>::new(b.left.loads);
+    let mut right = Array::<Vector<P, Four>>::new(b.right.loads);
+    let mut walk = start_walk(&g.input, &g.window, first_pixel, left_column, b);
+    if comptime!(pointwise) {
+        fetch(&mut left, input, &g.input, first_pixel, end_pixel, left_column, g.window.vectors, b.left);
+    } else {
+        gather(&mut left, input, &g.input, &g.window, &mut walk, first_pixel, end_pixel, b);
+    }
+    fetch(&mut right, gradient, &g.gradient, first_pixel, end_pixel, right_column, g.columns, b.right);
+    let mut stage = 0usize;
+    for pixel in range_stepped(first_pixel, end_pixel, b.k) {
+        stash(&left, shared, stage, b.left);
+        stash(&right, shared, stage, b.right);
+        sync_cube();
+        if comptime!(pointwise) {
+            fetch(&mut left, input, &g.input, pixel + b.k, end_pixel, left_column, g.window.vectors, b.left);
+        } else {
+            gather(&mut left, input, &g.input, &g.window, &mut walk, pixel + b.k, end_pixel, b);
+        }
+        fetch(&mut right, gradient, &g.gradient, pixel + b.k, end_pixel, right_column, g.columns, b.right);
+        stage = multiply(sums, &*shared, stage, b);
+    }
 }
 
 #[cube]

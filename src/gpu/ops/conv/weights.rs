@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::product::mirrored_taps;
+use super::launch::mirrored_taps;
 use crate::gpu::kernel::view::{Four, Quad, THREADS, workgroups};
 use crate::gpu::runtime::launch::{Stored, launch};
 use crate::gpu::runtime::{Buffer, Launcher};

@@ -36,7 +36,14 @@ pub fn normalisation(queue: &Queue, grid: Grid, channels: usize, activation: Act
     let table = queue.allocate(4 * COEFFICIENTS * channels)?;
     let coefficients = At { buffer: &table, offset: 0 };
     let affine = Vectors { gamma: 0, beta: channels, mean: 2 * channels, variance: 3 * channels };
-    let totals = Totals { buffer: &sums, rows: norm::gradient_sum_rows(pixels, channels), channels, pixels };
+    let totals = Totals {
+        buffer: &sums,
+        rows: norm::gradient_sum_rows(pixels, channels),
+        width: channels,
+        first: 0,
+        channels,
+        pixels,
+    };
     let applied = Applied { z: z.view(), coefficients, activation };
     queue.launch(|gpu| {
         norm::gradient_sums(gpu, pixels, z.view(), None, &sums);

@@ -7,12 +7,14 @@
 use cubecl::prelude::*;
 
 use super::activation::{activated, slope};
+use super::sums::GradientSums;
 use crate::gpu::compile::layout::{COEFFICIENTS, Vectors};
-use crate::gpu::kernel::reduce::{strided_sum, workgroup_sum};
+use crate::gpu::kernel::reduce::{fold_rows, strided_sum, workgroup_sum};
 use crate::gpu::kernel::sweep::{
-    STREAMING_WORKGROUPS, SUMMING_WORKGROUPS, Sweep, UNROLL, load_rows, share, share_from_the_end, sweep,
+    STREAMING_WORKGROUPS, SUMMING_WORKGROUPS, Sweep, has_rows, load_rows, rows_at_once, share, share_from_the_end,
+    sweep,
 };
-use crate::gpu::kernel::view::{At, Four, Overflow, Quad, Rows, THREADS, View, item, load_if, splat, workgroups};
+use crate::gpu::kernel::view::{At, Four, Overflow, Quad, Rows, Runs, THREADS, View, item, load_if, splat, workgroups};
 use crate::gpu::runtime::launch::{Stored, launch};
 use crate::gpu::runtime::{Buffer, Launcher};
 use crate::net::activation::Activation;
@@ -23,18 +25,29 @@ use crate::net::graph::{BN_EPSILON, BN_MOMENTUM};
 pub struct Totals<'a> {
     pub buffer: &'a Buffer,
     pub rows: usize,
+    /// The channels in a row, and those of them that count.
+    pub width: usize,
+    pub first: usize,
     pub channels: usize,
     /// Pixels that they cover.
     pub pixels: usize,
 }
 
+impl Totals<'_> {
+    fn layout(self) -> Rows {
+        Rows { offset: self.first / 2, pitch: self.width / 2 }
+    }
+}
+
 /// Sets the coefficients from a batch's totals and moves the running statistics. With no rows of totals, as in
 /// inference, sets them from the running statistics.
 pub fn statistics(gpu: &Launcher, totals: Totals, parameters: &Buffer, affine: Vectors, coefficients: At) {
+    let own = Runs::new(parameters, [affine.gamma, affine.beta, affine.mean, affine.variance], totals.channels);
     // SAFETY: one workgroup per four channels, each within the layer's parameters and coefficients.
     unsafe {
         launch!(gpu, [totals.channels / 4, 1, 1], THREADS, statistics_kernel(
-            [totals.buffer], mut [parameters], mut [coefficients.buffer],
+            [totals.buffer], mut [own], mut [coefficients.run(COEFFICIENTS * totals.channels)],
+            &totals.layout(),
             coefficients.offset / 4, affine.gamma / 4, affine.beta / 4, affine.mean / 4, affine.variance / 4,
             totals.rows, totals.pixels as f32,
         ));
@@ -43,10 +56,10 @@ pub fn statistics(gpu: &Launcher, totals: Totals, parameters: &Buffer, affine: V
 
 /// Gives thread 0 both totals of this workgroup's four channels.
 #[cube]
-fn both_totals(totals: &[Quad], rows: usize) -> (Quad, Quad) {
+fn both_totals(totals: &[Quad], layout: &Rows, rows: usize) -> (Quad, Quad) {
     let thread = UNIT_POS as usize;
-    let start = 2 * CUBE_POS_X as usize + thread % 2;
-    let total = workgroup_sum(strided_sum(totals, start, 2 * CUBE_COUNT_X as usize, thread / 2, THREADS / 2, rows), 2);
+    let start = layout.offset + 2 * CUBE_POS_X as usize + thread % 2;
+    let total = workgroup_sum(strided_sum(totals, start, layout.pitch, thread / 2, THREADS / 2, rows), 2);
     let mut second = Shared::<[Quad]>::new_slice(1usize);
     if thread == 1 {
         second[0] = total;
@@ -61,6 +74,7 @@ fn statistics_kernel(
     totals: &[Quad],
     parameters: &mut [Quad],
     coefficients: &mut [Quad],
+    layout: &Rows,
     offset: usize,
     gamma: usize,
     beta: usize,
@@ -75,7 +89,7 @@ fn statistics_kernel(
     let bias = parameters[beta + column];
     let old_mean = parameters[running_mean + column];
     let old_variance = parameters[running_variance + column];
-    let (sum, squares) = both_totals(totals, rows);
+    let (sum, squares) = both_totals(totals, layout, rows);
     if UNIT_POS == 0 {
         let mut mean = old_mean;
         let mut variance = old_variance;
@@ -103,7 +117,7 @@ pub fn plain_coefficients(gpu: &Launcher, channels: usize, parameters: &Buffer, 
     // SAFETY: one thread per four channels, each within the layer's parameters and coefficients.
     unsafe {
         launch!(gpu, workgroups((channels / 4).div_ceil(THREADS)), THREADS, plain_coefficients_kernel(
-            [parameters], mut [to.buffer],
+            [Runs::new(parameters, from.into_iter().flatten(), channels)], mut [to.run(COEFFICIENTS * channels)],
             to.offset / 4, channels / 4, scale, shift,
         ));
     }
@@ -146,14 +160,14 @@ pub fn activate(
     residual: Option<View>,
     y: View,
 ) {
-    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
+    let (count, sweep) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
     let added = residual.unwrap_or(z);
     // SAFETY: a sweep stays within the pixels and columns.
     unsafe {
         launch!(gpu, count, THREADS, activate_kernel<Stored>(
-            [z.buffer], [added.buffer], mut [y.buffer], [coefficients.buffer],
+            [z], [added], mut [y], [coefficients.run(COEFFICIENTS * z.columns)],
             &z.rows(4), &added.rows(4), &y.rows(4), &sweep, &Overflow::of(gpu.format),
-            coefficients.offset / 4, if residual.is_some() { pixels } else { 0 },
+            coefficients.offset / 4, u32::from(residual.is_some()),
             const activation,
         ));
     }
@@ -172,46 +186,52 @@ fn activate_kernel<F: Float>(
     sweep: &Sweep,
     overflow: &Overflow,
     offset: usize,
-    residual_end: usize,
+    has_residual: u32,
     #[comptime] activation: Activation,
 ) {
     let share = share_from_the_end(sweep);
     let scale = coefficients[offset + share.column * COEFFICIENTS];
     let shift = coefficients[offset + share.column * COEFFICIENTS + 1];
-    for first in range_stepped(share.first, share.end, UNROLL * share.step) {
-        let values = load_rows(z, z_rows, &share, first, share.end);
-        let added = load_rows(residual, residual_rows, &share, first, min(share.end, residual_end));
-        #[unroll]
-        for i in 0..UNROLL {
-            let row = first + i * share.step;
-            let stored = Quad::cast_from(values[i]);
-            let value = fma(stored, scale, shift);
-            let result = activated(value, Quad::cast_from(added[i]), activation);
-            let result = overflow.mark(result, max(stored.abs(), result.abs()));
-            if row < share.end {
-                y[y_rows.at(row, share.column)] = Vector::cast_from(result);
+    let mut first = share.first;
+    #[unroll]
+    for pass in 0..2usize {
+        let count = comptime!(rows_at_once(pass));
+        while has_rows(&share, first, count) {
+            let values = load_rows(z, z_rows, &share, first, count);
+            let mut added = Array::<Vector<F, Four>>::new(count);
+            #[unroll]
+            for i in 0..count {
+                added[i] = load_if(has_residual != 0, residual, residual_rows.at(first + i * share.step, share.column));
             }
+            #[unroll]
+            for i in 0..count {
+                let stored = Quad::cast_from(values[i]);
+                let result = activated(fma(stored, scale, shift), Quad::cast_from(added[i]), activation);
+                let result = overflow.mark(result, max(stored.abs(), result.abs()));
+                y[y_rows.at(first + i * share.step, share.column)] = Vector::cast_from(result);
+            }
+            first += count * share.step;
         }
     }
 }
 
 /// Rows of totals that [`gradient_sums`] writes.
 pub fn gradient_sum_rows(pixels: usize, channels: usize) -> usize {
-    sweep(pixels, channels, SUMMING_WORKGROUPS).2
+    sweep(pixels, channels, SUMMING_WORKGROUPS).0[1]
 }
 
 /// Writes partial totals of the gradient before the activation, and of its product with the normalised value.
 /// Every gradient that a kernel stores is read here next, so this is where a saturated one becomes infinite.
 /// With nothing `applied`, the totals are those of the values themselves and of their squares.
 pub fn gradient_sums(gpu: &Launcher, pixels: usize, gradient: View, applied: Option<Applied>, totals: &Buffer) {
-    let (count, sweep, _) = sweep(pixels, gradient.columns, SUMMING_WORKGROUPS);
+    let (count, sweep) = sweep(pixels, gradient.columns, SUMMING_WORKGROUPS);
     let (unused, activation) = (At { buffer: totals, offset: 0 }, Activation::Identity);
     let Applied { z, coefficients, activation } =
         applied.unwrap_or(Applied { z: gradient, coefficients: unused, activation });
     // SAFETY: a sweep stays within the pixels and columns, and writes `gradient_sum_rows` rows.
     unsafe {
         launch!(gpu, count, THREADS, gradient_sums_kernel<Stored>(
-            [gradient.buffer], [z.buffer], [coefficients.buffer], mut [totals],
+            [gradient], [z], [coefficients.run(COEFFICIENTS * z.columns)], mut [totals],
             &gradient.rows(4), &z.rows(4), &sweep, &Overflow::of(gpu.format),
             coefficients.offset / 4,
             const applied.is_some(), const activation,
@@ -235,57 +255,31 @@ fn gradient_sums_kernel<F: Float>(
     #[comptime] activation: Activation,
 ) {
     let share = share(sweep);
-    let mut sum = splat(0.0);
-    let mut moment = splat(0.0);
-    let mut largest = splat(0.0);
-    if comptime!(normalised) {
-        let own = offset + share.column * COEFFICIENTS;
-        let scale = coefficients[own];
-        let shift = coefficients[own + 1];
-        let mean = coefficients[own + 2];
-        let reciprocal = coefficients[own + 3];
-        for first in range_stepped(share.first, share.end, UNROLL * share.step) {
-            let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
-            let values = load_rows(z, z_rows, &share, first, share.end);
+    let own = offset + share.column * COEFFICIENTS;
+    let mut sums = GradientSums::new(coefficients, own, normalised);
+    let mut first = share.first;
+    #[unroll]
+    for pass in 0..2usize {
+        let count = comptime!(rows_at_once(pass));
+        while has_rows(&share, first, count) {
+            let gradients = load_rows(gradient, gradient_rows, &share, first, count);
+            let values = load_rows(z, z_rows, &share, first, comptime!(if normalised { count } else { 1 }));
             #[unroll]
-            for i in 0..UNROLL {
-                let value = Quad::cast_from(values[i]);
-                let inner = Quad::cast_from(gradients[i]) * slope(fma(value, scale, shift), activation);
-                largest = max(largest, Quad::cast_from(gradients[i]).abs());
-                sum += inner;
-                moment = fma(inner, value - mean, moment);
+            for i in 0..count {
+                let value = if comptime!(normalised) { values[i] } else { gradients[i] };
+                sums.add(Quad::cast_from(gradients[i]), Quad::cast_from(value), activation);
             }
-        }
-        moment *= reciprocal;
-    } else {
-        for first in range_stepped(share.first, share.end, UNROLL * share.step) {
-            let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
-            #[unroll]
-            for i in 0..UNROLL {
-                let value = Quad::cast_from(gradients[i]);
-                largest = max(largest, value.abs());
-                sum += value;
-                moment = fma(value, value, moment);
-            }
+            first += count * share.step;
         }
     }
 
-    // `[row of threads][column][2]`, folded in halves until one row is left.
+    // `[row of threads][column][2]`.
     let mut shared = Shared::<[Quad]>::new_slice(comptime!(2 * THREADS));
     let thread = UNIT_POS as usize;
     let width = 2 * sweep.group_columns;
-    shared[2 * thread] = overflow.mark(sum, largest);
-    shared[2 * thread + 1] = moment;
-    let mut rows = share.step;
-    while rows > 1 {
-        sync_cube();
-        let kept = rows - rows / 2;
-        if thread < (rows - kept) * width {
-            let other = shared[thread + kept * width];
-            shared[thread] += other;
-        }
-        rows = kept;
-    }
+    shared[2 * thread] = sums.sum(overflow);
+    shared[2 * thread + 1] = sums.moment(coefficients, own, normalised);
+    fold_rows(&mut shared, share.step, width, 1usize);
     let column = CUBE_POS_X as usize * width + thread;
     if thread < width && column < 2 * sweep.columns {
         totals[CUBE_POS_Y as usize * 2 * sweep.columns + column] = shared[thread];
@@ -306,10 +300,14 @@ pub struct Destinations<'a> {
 /// Finishes [`gradient_sums`]: adds to the parameters' gradients and completes the coefficients.
 pub fn gradient_means(gpu: &Launcher, totals: Totals, to: Destinations) {
     let offset = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset / 4);
+    let gradients = Runs::new(to.gradients, to.beta.into_iter().chain(to.gamma), totals.channels);
+    let coefficients =
+        to.coefficients.map_or(Runs::new(to.gradients, [], 0), |at| at.run(COEFFICIENTS * totals.channels));
     // SAFETY: one workgroup per four channels, each within the layer's gradients and coefficients.
     unsafe {
         launch!(gpu, workgroups(totals.channels / 4), THREADS, gradient_means_kernel(
-            [totals.buffer], mut [to.gradients], mut [to.coefficients.map_or(to.gradients, |at| at.buffer)],
+            [totals.buffer], mut [gradients], mut [coefficients],
+            &totals.layout(),
             offset(to.coefficients.map(|at| at.offset)), offset(to.beta), offset(to.gamma), totals.rows,
             totals.pixels as f32, to.share,
         ));
@@ -324,6 +322,7 @@ fn gradient_means_kernel(
     totals: &[Quad],
     gradients: &mut [Quad],
     coefficients: &mut [Quad],
+    layout: &Rows,
     offset: usize,
     beta: usize,
     gamma: usize,
@@ -334,7 +333,7 @@ fn gradient_means_kernel(
     let column = CUBE_POS_X as usize;
     let old_beta = load_if(beta != NOWHERE, &*gradients, beta + column);
     let old_gamma = load_if(gamma != NOWHERE, &*gradients, gamma + column);
-    let (sum, moment) = both_totals(totals, rows);
+    let (sum, moment) = both_totals(totals, layout, rows);
     if UNIT_POS == 0 {
         if beta != NOWHERE {
             gradients[beta + column] = fma(sum, splat(share), old_beta);
@@ -351,11 +350,11 @@ fn gradient_means_kernel(
 
 /// Overwrites `z` with its gradient, given the activation's.
 pub fn input_gradient(gpu: &Launcher, pixels: usize, gradient: View, Applied { z, coefficients, activation }: Applied) {
-    let (count, sweep, _) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
+    let (count, sweep) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
     // SAFETY: a sweep stays within the pixels and columns.
     unsafe {
         launch!(gpu, count, THREADS, input_gradient_kernel<Stored>(
-            [gradient.buffer], mut [z.buffer], [coefficients.buffer],
+            [gradient], mut [z], [coefficients.run(COEFFICIENTS * z.columns)],
             &gradient.rows(4), &z.rows(4), &sweep, &Overflow::of(gpu.format),
             coefficients.offset / 4,
             const activation,
@@ -383,19 +382,22 @@ fn input_gradient_kernel<F: Float>(
     let mean = coefficients[own + 2];
     let mean_gradient = coefficients[own + 4];
     let tilt = coefficients[own + 3] * coefficients[own + 5];
-    for first in range_stepped(share.first, share.end, UNROLL * share.step) {
-        let gradients = load_rows(gradient, gradient_rows, &share, first, share.end);
-        let values = load_rows(&*z, z_rows, &share, first, share.end);
-        #[unroll]
-        for i in 0..UNROLL {
-            let row = first + i * share.step;
-            let value = Quad::cast_from(values[i]);
-            let inner = Quad::cast_from(gradients[i]) * slope(fma(value, scale, shift), activation);
-            let result = scale * (inner - fma(value - mean, tilt, mean_gradient));
-            let result = overflow.mark(result, max(result.abs(), Quad::cast_from(gradients[i]).abs()));
-            if row < share.end {
-                z[z_rows.at(row, share.column)] = Vector::cast_from(result);
+    let mut first = share.first;
+    #[unroll]
+    for pass in 0..2usize {
+        let count = comptime!(rows_at_once(pass));
+        while has_rows(&share, first, count) {
+            let gradients = load_rows(gradient, gradient_rows, &share, first, count);
+            let values = load_rows(&*z, z_rows, &share, first, count);
+            #[unroll]
+            for i in 0..count {
+                let value = Quad::cast_from(values[i]);
+                let inner = Quad::cast_from(gradients[i]) * slope(fma(value, scale, shift), activation);
+                let result = scale * (inner - fma(value - mean, tilt, mean_gradient));
+                let result = overflow.mark(result, max(result.abs(), Quad::cast_from(gradients[i]).abs()));
+                z[z_rows.at(first + i * share.step, share.column)] = Vector::cast_from(result);
             }
+            first += count * share.step;
         }
     }
 }

@@ -3,6 +3,7 @@
 pub mod activation;
 pub mod check;
 pub mod kernels;
+pub mod sums;
 
 use kernels::{Applied, Destinations, Totals};
 
@@ -10,6 +11,7 @@ use super::routing;
 use crate::gpu::compile::layout::{Bundle, COEFFICIENTS, Part};
 use crate::gpu::compile::{Execution, Partial, Phase, Place, Plan, Step};
 use crate::gpu::kernel::view::At;
+use crate::gpu::runtime::Launcher;
 use crate::net::activation::Activation;
 use crate::net::chains::Affine;
 
@@ -32,10 +34,10 @@ fn scale_and_shift(plan: &Plan, bundle: &Bundle, part: &Part) -> [Option<usize>;
 
 /// One part's columns of `z`, with what is applied to them.
 #[derive(Clone, Copy)]
-struct Columns {
-    z: Place,
+pub struct Columns {
+    pub z: Place,
     coefficients: usize,
-    activation: Activation,
+    pub activation: Activation,
 }
 
 impl Columns {
@@ -44,14 +46,46 @@ impl Columns {
         Self { z: z.part(part.first, part.width), coefficients, activation: part.chain.activation }
     }
 
-    fn on<'a>(self, run: &Execution<'a>) -> Applied<'a> {
+    pub fn on<'a>(self, run: &Execution<'a>) -> Applied<'a> {
         Applied { z: run.view(self.z), coefficients: run.coefficients(self.coefficients), activation: self.activation }
     }
 }
 
-fn totals<'a>(run: &Execution<'a>, partial: &Partial, stride: usize) -> Totals<'a> {
-    let pixels = run.joined.map_or(run.extent.images.pixels(), |joined| joined.pixels) / (stride * stride);
-    Totals { buffer: run.buffer(partial.place), rows: run.rows(partial), channels: partial.width / 2, pixels }
+/// Some channels of a [`Partial`] that has two sums for each.
+#[derive(Clone)]
+pub struct Summed {
+    pub partial: Partial,
+    pub first: usize,
+    pub channels: usize,
+    /// An earlier step has read the same partial, so ranks have summed it by now.
+    pub is_joined: bool,
+}
+
+/// Has the step that last wrote this gradient take its sums as well, if it can.
+pub type Adopt<'a> = &'a mut dyn FnMut(&mut Plan, Place, Columns) -> Option<Summed>;
+
+impl Summed {
+    fn all(partial: Partial) -> Self {
+        Self { first: 0, channels: partial.width / 2, partial, is_joined: false }
+    }
+
+    /// Adds a step that finishes the sums.
+    fn finish(
+        self,
+        plan: &mut Plan,
+        phase: Phase,
+        stride: usize,
+        launch: impl Fn(&Launcher, &Execution, Totals) + Send + Sync + 'static,
+    ) {
+        let Self { partial, first, channels, is_joined } = self;
+        let shared = (!is_joined).then(|| partial.clone());
+        let step = Step::new(phase, [partial.place], move |gpu, run| {
+            let pixels = run.joined.map_or(run.extent.images.pixels(), |joined| joined.pixels) / (stride * stride);
+            let (buffer, rows, width) = (run.buffer(partial.place), run.rows(&partial), partial.width / 2);
+            launch(gpu, run, Totals { buffer, rows, width, first, channels, pixels });
+        });
+        plan.push(Step { shared, ..step });
+    }
 }
 
 /// Plans `kernels::gradient_sums`.
@@ -71,19 +105,16 @@ pub fn forward(plan: &mut Plan, bundle: &Bundle, z: Place, sums: Option<Partial>
     let Bundle { vectors, coefficients, stride, width, .. } = *bundle;
     if uses_batch(plan, bundle) {
         let sums = sums.unwrap_or_else(|| sum_columns(plan, Phase::NormForward, z, stride, None));
-        let shared = sums.clone();
-        let step = Step::new(Phase::NormForward, [sums.place], move |gpu, run| {
-            let (totals, to) = (totals(run, &sums, stride), run.coefficients(coefficients));
-            kernels::statistics(gpu, totals, &run.buffers.parameters, vectors, to);
+        Summed::all(sums).finish(plan, Phase::NormForward, stride, move |gpu, run, totals| {
+            kernels::statistics(gpu, totals, &run.buffers.parameters, vectors, run.coefficients(coefficients));
         });
-        plan.push(step.after_summing(shared));
     } else {
         let is_norm = matches!(bundle.parts[0].chain.affine, Some(Affine::Norm(_)));
         let from = scale_and_shift(plan, bundle, &bundle.parts[0]);
         let step = Step::new(Phase::NormForward, [], move |gpu, run| {
             let (parameters, to) = (&run.buffers.parameters, run.coefficients(coefficients));
             if is_norm {
-                let none = Totals { buffer: parameters, rows: 0, channels: width, pixels: 1 };
+                let none = Totals { buffer: parameters, rows: 0, width, first: 0, channels: width, pixels: 1 };
                 kernels::statistics(gpu, none, parameters, vectors, to);
             } else {
                 kernels::plain_coefficients(gpu, width, parameters, from, to);
@@ -102,29 +133,36 @@ pub fn forward(plan: &mut Plan, bundle: &Bundle, z: Place, sums: Option<Partial>
 }
 
 /// Adds to the gradients of the part's parameters. Without `z`, the part is a bias that the loss has added.
-pub fn parameter_gradients(plan: &mut Plan, bundle: &Bundle, part: &Part, gradient: Place, z: Option<Place>) {
+pub fn parameter_gradients(
+    plan: &mut Plan,
+    bundle: &Bundle,
+    part: &Part,
+    gradient: Place,
+    z: Option<Place>,
+    adopt: Adopt,
+) {
     let [gamma, beta] = scale_and_shift(plan, bundle, part).map(|offset| offset.filter(|_| bundle.trained));
     let (columns, stride) = (z.map(|z| Columns::of(bundle, part, z)), bundle.stride);
     let means = columns.filter(|_| uses_batch(plan, bundle)).map(|columns| columns.coefficients);
     if [gamma, beta, means] == [None; 3] {
         return;
     }
-    let sums = sum_columns(plan, Phase::NormBackward, gradient, stride, columns);
-    let shared = sums.clone();
-    let step = Step::new(Phase::NormBackward, [sums.place], move |gpu, run| {
+    let adopted = columns.and_then(|columns| adopt(plan, gradient, columns));
+    let sums =
+        adopted.unwrap_or_else(|| Summed::all(sum_columns(plan, Phase::NormBackward, gradient, stride, columns)));
+    sums.finish(plan, Phase::NormBackward, stride, move |gpu, run, totals| {
         let share = run.joined.map_or(1.0, |joined| 1.0 / joined.ranks as f32);
         let coefficients: Option<At> = means.map(|offset| run.coefficients(offset));
         let to = Destinations { gradients: &run.learning().gradients, beta, gamma, share, coefficients };
-        kernels::gradient_means(gpu, totals(run, &sums, stride), to);
+        kernels::gradient_means(gpu, totals, to);
     });
-    plan.push(step.after_summing(shared));
 }
 
 /// From here on `z` holds its own gradient.
-pub fn backward(plan: &mut Plan, bundle: &Bundle, z: Place) {
+pub fn backward(plan: &mut Plan, bundle: &Bundle, z: Place, adopt: Adopt) {
     for part in &bundle.parts {
         let (columns, gradient) = (Columns::of(bundle, part, z), routing::whole_gradient(plan, part.chain.output));
-        parameter_gradients(plan, bundle, part, gradient, Some(z));
+        parameter_gradients(plan, bundle, part, gradient, Some(z), adopt);
         plan.push(Step::new(Phase::NormBackward, [gradient, columns.z, columns.z], move |gpu, run| {
             kernels::input_gradient(gpu, run.grid(gradient).pixels(), run.view(gradient), columns.on(run));
         }));

@@ -1,5 +1,7 @@
 //! SPIR-V from CubeCL 0.11, repaired to be valid and to say what it means.
 
+mod speed;
+
 use std::collections::{HashMap, HashSet};
 
 use cubecl::prelude::KernelDefinition;
@@ -9,8 +11,10 @@ use rspirv::dr::{Instruction, Module, Operand};
 use rspirv::spirv::{BuiltIn, Capability, Decoration, ExecutionMode, MemoryAccess, Op, Scope, StorageClass, Word};
 
 use crate::device::Spirv;
+use speed::{keep_loops_rolled, push_numbers};
 
-pub fn translate(kernel: KernelDefinition, spirv: Spirv) -> Result<Vec<u8>, String> {
+/// The kernel finds its first `pushed` numbers among its push constants.
+pub fn translate(kernel: KernelDefinition, spirv: Spirv, pushed: usize) -> Result<Vec<u8>, String> {
     // Every optional feature stays off, so that all drivers get the plainest code, and the code that was tested.
     let mut options = WgpuCompilationOptions { supports_vulkan_compiler: true, ..Default::default() };
     options.vulkan.max_spirv_version = spirv.version;
@@ -22,6 +26,10 @@ pub fn translate(kernel: KernelDefinition, spirv: Spirv) -> Result<Vec<u8>, Stri
     retype_shared_variables(&mut module);
     separate_built_ins(&mut module).ok_or("its built-ins are not where they were expected")?;
     share_workgroup_accesses(&mut module);
+    if pushed > 0 {
+        push_numbers(&mut module, pushed as u32).ok_or("its numbers are not where they were expected")?;
+    }
+    keep_loops_rolled(&mut module);
     if spirv.rounds_to_nearest {
         round_to_nearest(&mut module);
     }
