@@ -13,6 +13,8 @@ use crate::gpu::{self, Path, Selection};
 const MIXED_BONUS: f64 = 1.5;
 /// Keeps noise from deciding between equals.
 const MATRIX_BONUS: f64 = 1.05;
+/// 128 multiply-adds in each cycle at 2.5 GHz. Cores with a higher clock keep well under their peak in a convolution.
+const MOST_FLOPS_OF_A_CORE: f64 = 128.0 * 2.0 * 2.5e9;
 
 /// What the kernels are for, and which the flags allow.
 #[derive(Clone, Debug)]
@@ -38,6 +40,8 @@ pub trait Way {
     fn name(&self) -> String;
     fn paths(&self, wish: &Wish) -> Vec<Path>;
     fn has_tiles_worth_timing(&self) -> bool;
+    /// More FLOP/s than it can reach without matrix units, where that is known.
+    fn most_plain_flops(&self) -> Option<f64>;
     fn tuned(&self, selection: Selection) -> Result<Selection>;
 }
 
@@ -56,6 +60,10 @@ impl Way for Target {
 
     fn has_tiles_worth_timing(&self) -> bool {
         !self.is_software()
+    }
+
+    fn most_plain_flops(&self) -> Option<f64> {
+        self.profile.cores.map(|cores| cores as f64 * MOST_FLOPS_OF_A_CORE)
     }
 
     fn tuned(&self, selection: Selection) -> Result<Selection> {
@@ -84,25 +92,32 @@ pub fn climb<W: Way>(ways: Ways<W>, wish: &Wish, before: Option<&Chosen>, ask: A
 }
 
 fn best_of<W: Way>(way: &W, wish: &Wish, ask: Ask<W>) -> Result<Option<Chosen>> {
-    let mut timed = Vec::new();
-    for path in way.paths(wish) {
-        if let Some(Answer::Speed(speed)) = (Rung { way, path, ask }).ask(&Question::Speed(path))? {
+    let mut untimed = way.paths(wish).into_iter();
+    while untimed.len() > 0 {
+        let mut timed = Vec::new();
+        for path in untimed.by_ref() {
+            let Some(Answer::Speed(speed)) = (Rung { way, path, ask }).ask(&Question::Speed(path))? else { continue };
             timed.push((path, speed));
+            // The others cannot be as fast, so they are timed only if this one fails.
+            if path.matrix && way.most_plain_flops().is_some_and(|most| speed > most) {
+                break;
+            }
+        }
+        if let Some(chosen) = fastest_that_passes(way, &timed, wish, ask)? {
+            return Ok(Some(chosen));
         }
     }
+    Ok(None)
+}
+
+fn fastest_that_passes<W: Way>(way: &W, timed: &[(Path, f64)], wish: &Wish, ask: Ask<W>) -> Result<Option<Chosen>> {
     let bonus = |has: bool, bonus| if has { bonus } else { 1.0 };
     let worth =
         |&(path, speed): &(Path, f64)| speed * bonus(path.mixed, MIXED_BONUS) * bonus(path.matrix, MATRIX_BONUS);
-    let mut ranked = timed.clone();
+    let mut ranked = timed.to_vec();
     ranked.sort_by(|a, b| worth(b).total_cmp(&worth(a)));
     for &(path, speed) in &ranked {
-        let rung = Rung { way, path, ask };
-        let measured = match way.has_tiles_worth_timing().then(|| rung.ask(&Question::Tiles(path))).transpose()? {
-            Some(Some(Answer::Tiles(tiles))) => tiles,
-            _ => Vec::new(),
-        };
-        let selection = way.tuned(Selection { measured, ..Selection::by_rule(path) })?;
-        if rung.passes(&selection, wish)? {
+        if let Some(selection) = (Rung { way, path, ask }).selection(wish)? {
             let usually_faster = timed.iter().take_while(|(other, _)| *other != path);
             for (other, slower) in usually_faster.filter(|other| worth(other) < worth(&(path, speed))) {
                 tracing::info!("Not using {other}: on this GPU it takes {:.1} times as long", speed / slower);
@@ -128,9 +143,28 @@ impl<W: Way> Rung<'_, W> {
             Error::new(error.kind(), format!("while checking {path}: {error}; {cure}"))
         })?;
         let Answer::Failed(reason) = answer else { return Ok(Some(answer)) };
-        let what = if matches!(question, Question::Tiles(_)) { "other tiles for " } else { "" };
+        let is_about_tiles = match question {
+            Question::Tiles(_) => true,
+            Question::Check(selection, ..) => *selection != Selection::by_rule(path),
+            Question::Speed(_) | Question::Examine(..) => false,
+        };
+        let what = if is_about_tiles { "other tiles for " } else { "" };
         tracing::warn!("not using {what}{path} on {way}: {reason}. `yolotrain devices --forget` has it tried again");
         Ok(None)
+    }
+
+    /// The fastest tiles if they pass, else the profile's if those do.
+    fn selection(&self, wish: &Wish) -> Result<Option<Selection>> {
+        let (way, by_rule) = (self.way, Selection::by_rule(self.path));
+        let measured = match way.has_tiles_worth_timing().then(|| self.ask(&Question::Tiles(self.path))).transpose()? {
+            Some(Some(Answer::Tiles(tiles))) => tiles,
+            _ => Vec::new(),
+        };
+        let fastest = way.tuned(Selection { measured, ..by_rule.clone() })?;
+        if fastest != by_rule && self.passes(&fastest, wish)? {
+            return Ok(Some(fastest));
+        }
+        Ok(self.passes(&by_rule, wish)?.then_some(by_rule))
     }
 
     fn passes(&self, selection: &Selection, wish: &Wish) -> Result<bool> {
@@ -144,6 +178,8 @@ mod tests {
 
     use super::*;
     use crate::error::ErrorKind;
+    use crate::gpu::runtime::Format;
+    use crate::gpu::tiling::{Class, Size};
 
     const MATRIX: Path = Path { mixed: true, matrix: true };
     const HALF: Path = Path { mixed: true, matrix: false };
@@ -166,6 +202,10 @@ mod tests {
 
         fn has_tiles_worth_timing(&self) -> bool {
             true
+        }
+
+        fn most_plain_flops(&self) -> Option<f64> {
+            Some(10.0)
         }
 
         fn tuned(&self, selection: Selection) -> Result<Selection> {
@@ -229,6 +269,37 @@ mod tests {
         assert_eq!(again(&wish(), 1, &before).selection.path, MATRIX);
         assert_eq!(again(&Wish { mixed: false, ..wish() }, 0, &before).selection.path, SINGLE);
         assert_eq!(again(&wish(), 0, &Chosen { fingerprint: "other".into(), ..before }).selection.path, MATRIX);
+    }
+
+    /// The questions that a card gets whose matrix units have this speed and a faster tile, and whose first `wrong`
+    /// checks fail.
+    fn questions(speed: f64, wrong: usize) -> Vec<&'static str> {
+        let asked = RefCell::new(Vec::new());
+        let ask = |_: &&'static str, question: &Question| {
+            let checks = asked.borrow().iter().filter(|it: &&&str| it.starts_with("check")).count();
+            let verdict =
+                if checks < wrong { Answer::Failed("wrong".into()) } else { Answer::Passed(String::new(), None) };
+            let (class, profile) =
+                (Class { weights: false, size: Size::Wide }, crate::device::profile::examples()[0].1);
+            let (name, answer) = match question {
+                Question::Speed(path) => ("speed", Answer::Speed(if path.matrix { speed } else { 3.0 })),
+                Question::Tiles(_) => ("tiles", Answer::Tiles(vec![(class, class.tiles(Format::Half, &profile)[1])])),
+                Question::Check(it, ..) => (if it.measured.is_empty() { "check rule" } else { "check tiles" }, verdict),
+                Question::Examine(..) => unreachable!(),
+            };
+            asked.borrow_mut().push(name);
+            Ok(answer)
+        };
+        climb(&|| Box::new(["spirv"].into_iter()), &wish(), None, &ask).unwrap().unwrap();
+        asked.into_inner()
+    }
+
+    #[test]
+    fn matrix_units_that_nothing_else_can_match_are_timed_alone_and_wrong_tiles_leave_the_profiles() {
+        assert_eq!(questions(9.0, 0), ["speed", "speed", "speed", "tiles", "check tiles"]);
+        assert_eq!(questions(11.0, 0), ["speed", "tiles", "check tiles"]);
+        assert_eq!(questions(11.0, 1), ["speed", "tiles", "check tiles", "check rule"]);
+        assert_eq!(questions(11.0, 2)[4..], ["speed", "speed", "tiles", "check tiles"]);
     }
 
     #[test]

@@ -111,6 +111,7 @@ impl Verdicts {
         };
         let _ = fs::remove_file(marker);
         answer.inspect(|answer| {
+            tracing::debug!("answered: {answer:?}");
             if let Err(error) = atomic::replace(&file, |out| Ok(serde_json::to_writer(out, answer)?)) {
                 tracing::debug!("the verdict is not kept: {error}");
             }
