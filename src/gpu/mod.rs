@@ -14,6 +14,7 @@ mod ops;
 mod program;
 mod ranks;
 mod readback;
+mod reduction;
 pub mod runtime;
 #[cfg(test)]
 pub mod tests;

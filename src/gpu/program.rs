@@ -18,6 +18,7 @@ pub struct Program {
     pub tensors: Vec<Tensor>,
     pub slots: Slots,
     pub constants: Vec<Vec<f32>>,
+    pub completions: Vec<(usize, usize)>,
     /// Only a program for inference keeps them to its end.
     pub outputs: Vec<Output>,
 }
@@ -41,13 +42,17 @@ impl Program {
         let layout = Layout::new(graph, tiles.format.lanes(), frozen);
         let mut plan = Plan::new(graph, &layout, tiles.format);
         let outputs = fill(&mut plan);
-        let Plan { steps, setup, tensors, constants, .. } = plan;
+        let Plan { steps, setup, tensors, constants, completions, .. } = plan;
         let slots = Slots::assign(&steps, &tensors, &Vec::from_iter(outputs.iter().map(|it| it.logits)), &tiles);
-        Self { layout, tiles, steps, setup, tensors, slots, constants, outputs }
+        Self { layout, tiles, steps, setup, tensors, slots, constants, completions, outputs }
     }
 
     pub fn launch(&self, gpu: &Launcher, run: &Execution) {
-        self.steps.iter().for_each(|step| (step.launch)(gpu, run));
+        self.launch_steps(gpu, run, 0..self.steps.len());
+    }
+
+    pub fn launch_steps(&self, gpu: &Launcher, run: &Execution, steps: std::ops::Range<usize>) {
+        self.steps[steps].iter().for_each(|step| (step.launch)(gpu, run));
     }
 
     /// Bytes of each working buffer, with room for so many `labels`.

@@ -1,29 +1,11 @@
-//! What ranks exchange. wgpu has no transfer between devices, so every sum passes through the host.
+//! What ranks exchange in every layer under `--sync-bn`. wgpu has no transfer between devices, so every sum passes
+//! through the host.
 
 use super::compile::{Execution, Joined};
 use super::memory::Memory;
 use crate::error::Result;
-use crate::gpu::runtime::Buffer;
-use crate::gpu::runtime::Queue;
-use crate::gpu::runtime::Staging;
+use crate::gpu::runtime::{Buffer, Queue};
 use crate::net::engine::Collective;
-
-/// Sums the gradients over the ranks. Its host memory is kept, since mapping it afresh costs more than the sum.
-#[derive(Default)]
-pub struct Reduction {
-    values: Vec<f32>,
-    staging: Staging,
-}
-
-impl Reduction {
-    /// A device read.
-    pub fn sum(&mut self, queue: &Queue, ranks: &dyn Collective, gradients: &Buffer, count: usize) -> Result<()> {
-        self.values.clear();
-        queue.read_later(gradients, count)?.wait(|values| self.values.extend_from_slice(values))?;
-        ranks.sum(&mut self.values)?;
-        self.staging.write(queue, gradients, bytemuck::cast_slice(&self.values))
-    }
-}
 
 /// Replaces the first row of `buffer` with the sum of its `rows` rows over all ranks. A device read.
 fn sum_rows(queue: &Queue, ranks: &dyn Collective, buffer: &Buffer, rows: usize, width: usize) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Training on the GPU. All state stays on the device, and a batch of a known shape replays its recorded launches.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::compile::{Execution, LABELS, Learning, Packing};
@@ -8,8 +9,9 @@ use super::loss::{Loss, encode_labels};
 use super::memory::Memory;
 use super::ops::resample::clear_buffer;
 use super::program::Program;
-use super::ranks::{self, Reduction};
+use super::ranks;
 use super::readback::Readback;
+use super::reduction::Reduction;
 use super::runtime::{Buffer, Format, Launcher, Queue, Recording};
 use super::tiling::Tiles;
 use super::update::{self, Buffers, Control, Muon, Rule};
@@ -25,18 +27,24 @@ const RECORDED_SHAPES: usize = 64;
 pub const FIRST_LABELS: usize = 1024;
 
 pub struct Trainer {
-    shapes: Vec<(Grid, Recording)>,
+    /// Each with a recording for every one of the `stretches`.
+    shapes: Vec<(Grid, Vec<Recording>)>,
+    /// The program's steps: all in one, or with several ranks, those of each bucket.
+    stretches: Vec<Range<usize>>,
     optimizer: Optimizer,
     muon: Option<Muon>,
-    ranks: Option<Arc<dyn Collective>>,
-    sync_bn: bool,
+    /// Those that share their statistics.
+    joined: Option<Arc<dyn Collective>>,
+    reduction: Option<Reduction>,
+    expects_update: bool,
+    /// It waits for the reduction, so that the host can stage the next batch meanwhile.
+    postponed: Option<Update>,
     packing: Packing,
     /// The entries of the model and the EMA that never change, and a loss scale that f32 does not use.
     constants: [Weights; 2],
     idle_scale: Option<(f32, u32)>,
     has_gradients: bool,
     readback: Readback,
-    reduction: Reduction,
     learning: Learning,
     ema: Buffer,
     moments: Vec<Buffer>,
@@ -62,21 +70,28 @@ impl Trainer {
         let control = Control { loss_scale, clean_steps: state.clean_steps, steps: state.steps as u32, factor: 0.0 };
         let moments = [&state.first_moment, &state.second_moment];
         let moments = &moments[..settings.optimizer.moments()];
+        let gradients = queue.upload(&packing.pack(&state.gradients, trained, loss_scale)?)?;
+        let reduction = settings.ranks.clone().map(|ranks| Reduction::new(queue, ranks, &program, &gradients));
         Ok(Self {
             shapes: Vec::new(),
+            stretches: match &reduction {
+                Some(reduction) => reduction.buckets.iter().map(|bucket| bucket.steps.clone()).collect(),
+                None => Vec::from_iter(Some(0..program.steps.len())),
+            },
             optimizer: settings.optimizer,
             muon: (settings.optimizer == Optimizer::MuSgd)
                 .then(|| Muon::new(queue, graph, &program.layout))
                 .transpose()?,
-            ranks: settings.ranks.clone(),
-            sync_bn: settings.sync_bn,
+            joined: settings.ranks.clone().filter(|_| settings.sync_bn),
+            reduction,
+            expects_update: false,
+            postponed: None,
             constants: [&state.model, &state.ema].map(|weights| packing.others(weights)),
             idle_scale: (!mixed).then_some((state.loss_scale, state.clean_steps)),
             has_gradients: !state.gradients.is_empty(),
             readback: Readback::default(),
-            reduction: Reduction::default(),
             learning: Learning {
-                gradients: queue.upload(&packing.pack(&state.gradients, trained, loss_scale)?)?,
+                gradients,
                 control: queue.upload(&[control])?,
                 progress: queue.upload(&[0.0_f32])?,
                 losses: queue.allocate(16)?,
@@ -121,19 +136,34 @@ impl Trainer {
     }
 
     fn run(&mut self, images: Grid) -> Result<()> {
-        let execution = self.memory.execution(images, Some(&self.learning));
-        if let Some(ranks) = self.ranks.as_deref().filter(|_| self.sync_bn) {
-            return ranks::run_joined(&self.memory, execution, ranks);
+        let (memory, expects_update) = (&self.memory, std::mem::take(&mut self.expects_update));
+        let (queue, execution) = (&memory.queue, memory.execution(images, Some(&self.learning)));
+        self.reduction.iter_mut().for_each(Reduction::forget);
+        if let Some(ranks) = &self.joined {
+            return ranks::run_joined(memory, execution, &**ranks);
         }
-        let queue = &self.memory.queue;
-        if let Some((_, recording)) = self.shapes.iter().find(|(shape, _)| *shape == images) {
-            return queue.replay(recording);
+        let launch = |gpu: &Launcher, steps: &Range<usize>| memory.program.launch_steps(gpu, &execution, steps.clone());
+        if self.shapes.len() < RECORDED_SHAPES && self.shapes.iter().all(|(shape, _)| *shape != images) {
+            let queues = std::iter::once(queue.clone()).chain(std::iter::repeat(queue.following()));
+            let recordings = queues.zip(&self.stretches).map(|(queue, steps)| queue.record(|gpu| launch(gpu, steps)));
+            self.shapes.push((images, recordings.collect::<Result<_>>()?));
         }
-        if self.shapes.len() == RECORDED_SHAPES {
-            return queue.launch(|gpu| self.memory.program.launch(gpu, &execution));
+        let recorded = self.shapes.iter().find(|(shape, _)| *shape == images);
+        for (index, steps) in self.stretches.iter().enumerate() {
+            match recorded {
+                Some((_, recordings)) => queue.replay(&recordings[index])?,
+                None => queue.launch(|gpu| launch(gpu, steps))?,
+            }
+            self.reduction.iter_mut().filter(|_| expects_update).try_for_each(Reduction::read_next)?;
         }
-        self.shapes.push((images, queue.record(|gpu| self.memory.program.launch(gpu, &execution))?));
-        queue.replay(&self.shapes[self.shapes.len() - 1].1)
+        Ok(())
+    }
+
+    /// Queues the update that has been postponed, if any.
+    fn settle(&mut self) -> Result<()> {
+        let Some(update) = self.postponed.take() else { return Ok(()) };
+        self.reduction.iter_mut().try_for_each(Reduction::finish)?;
+        self.memory.queue.launch(|gpu| self.launch_update(gpu, &update))
     }
 
     fn trained(&self) -> usize {
@@ -146,10 +176,15 @@ impl Engine for Trainer {
         let labels = encode_labels(batch);
         let room = batch.targets.len().next_power_of_two().max(FIRST_LABELS);
         let images = self.memory.load(&batch.images, room, || self.shapes.clear())?;
+        self.settle()?;
         self.memory.queue.write(self.execution(images).working(LABELS), &labels)?;
         self.run(images)?;
         self.has_gradients = true;
         self.readback.push(self.memory.queue.read_later(&self.learning.losses, 1)?)
+    }
+
+    fn expect_update(&mut self) {
+        self.expects_update = true;
     }
 
     fn set_progress(&mut self, progress: f32) -> Result<()> {
@@ -157,16 +192,17 @@ impl Engine for Trainer {
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
-        let count = self.trained();
-        if let Some(ranks) = self.ranks.as_deref().filter(|_| count > 0) {
-            self.reduction.sum(&self.memory.queue, ranks, &self.learning.gradients, count)?;
+        self.settle()?;
+        (self.postponed, self.has_gradients) = (Some(*update), false);
+        match &mut self.reduction {
+            Some(reduction) => reduction.start(),
+            None => self.settle(),
         }
-        self.memory.queue.launch(|gpu| self.launch_update(gpu, update))?;
-        self.has_gradients = false;
-        Ok(())
     }
 
     fn clear_gradients(&mut self) -> Result<()> {
+        self.settle()?;
+        self.reduction.iter_mut().for_each(Reduction::forget);
         self.memory.queue.launch(|gpu| clear_buffer(gpu, &self.learning.gradients, 4 * self.trained()))?;
         self.has_gradients = false;
         Ok(())
@@ -177,6 +213,7 @@ impl Engine for Trainer {
     }
 
     fn state(&mut self) -> Result<State> {
+        self.settle()?;
         let (queue, packing) = (&self.memory.queue, &self.packing);
         let [.., trained, all] = self.memory.program.layout.sections;
         let control: Control = queue.read(&self.learning.control, 1)?[0];

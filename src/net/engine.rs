@@ -48,7 +48,13 @@ pub mod muon {
 pub trait Collective: Send + Sync {
     /// Replaces `values` with their sum over all ranks. Every rank gets the same bits.
     fn sum(&self, values: &mut [f32]) -> Result<()>;
+
+    /// The same from one slice to another, on one of [`LANES`] further channels. Each may have a thread of its own.
+    fn sum_into(&self, lane: usize, values: &[f32], sums: &mut [f32]) -> Result<()>;
 }
+
+/// One core moves memory several times slower than a machine can.
+pub const LANES: usize = 4;
 
 /// `L` is the loss, in the form that the engine needs.
 pub struct EngineSettings<L: ?Sized> {
@@ -130,6 +136,9 @@ impl State {
 pub trait Engine {
     /// Runs forward, and backward on the summed losses times the image count, adding to the gradients.
     fn accumulate(&mut self, batch: &Batch) -> Result<()>;
+
+    /// Says that an update follows the next batch, so that ranks can exchange its gradients as they appear.
+    fn expect_update(&mut self) {}
 
     /// Tells the loss how far the run has come, from 0 in its first epoch to 1 in its last. At first it is 0.
     fn set_progress(&mut self, progress: f32) -> Result<()>;

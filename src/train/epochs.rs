@@ -229,10 +229,10 @@ impl<'a> Loop<'a> {
         self.stepper.engine.set_progress(schedule.progress(self.cursor.epoch))?;
         while self.cursor.batch < self.cursor.batches {
             let batch = self.loader.next_batch()?;
-            self.stepper.accumulate(&batch)?;
-            if let (rates, true) = self.cursor.advance(&schedule) {
-                self.stepper.update(self.run, &schedule.update(&rates, self.cursor.updates), &mut self.cursor)?;
-            }
+            let mut after = self.cursor;
+            let (rates, is_due) = after.advance(&schedule);
+            self.stepper.step(&batch, is_due.then(|| schedule.update(&rates, after.updates)))?;
+            self.cursor = after;
             // Only the first batch is waited for.
             let finite = self.stepper.collect_losses(&mut self.cursor, !self.advice.has_stepped())?;
             self.advice.after_step(self.run);

@@ -10,7 +10,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Root};
 
 use super::ranks::{Link, Ranks};
 use crate::error::{Error, Result};
-use crate::net::engine::Collective;
+use crate::net::engine::{Collective, LANES};
 
 struct Channel {
     communicator: SimpleCommunicator,
@@ -21,11 +21,16 @@ struct Channel {
 // SAFETY: a communicator is only a handle, and `with_ranks` makes sure that any thread may call the library.
 unsafe impl Send for Channel {}
 
-struct MpiLink(Mutex<Channel>);
+/// The lanes, and then the link's own channel.
+struct MpiLink([Mutex<Channel>; LANES + 1]);
 
 impl MpiLink {
     fn channel(&self) -> MutexGuard<'_, Channel> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.lane(LANES)
+    }
+
+    fn lane(&self, lane: usize) -> MutexGuard<'_, Channel> {
+        self.0[lane].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -35,6 +40,11 @@ impl Collective for MpiLink {
         scratch.clear();
         scratch.extend_from_slice(values);
         communicator.all_reduce_into(&scratch[..], values, SystemOperation::sum());
+        Ok(())
+    }
+
+    fn sum_into(&self, lane: usize, values: &[f32], sums: &mut [f32]) -> Result<()> {
+        self.lane(lane).communicator.all_reduce_into(values, sums, SystemOperation::sum());
         Ok(())
     }
 }
@@ -66,7 +76,8 @@ pub fn with_ranks<T>(count: usize, work: impl FnOnce(&Ranks) -> Result<T>) -> Re
         )));
     }
     let machine = world.split_shared(world.rank());
-    let link = || Arc::new(MpiLink(Mutex::new(Channel { communicator: world.duplicate(), scratch: Vec::new() })));
+    let channel = |_| Mutex::new(Channel { communicator: world.duplicate(), scratch: Vec::new() });
+    let link = || Arc::new(MpiLink(std::array::from_fn(channel)));
     let ranks = Ranks {
         rank: world.rank() as usize,
         count: world.size() as usize,

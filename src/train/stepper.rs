@@ -1,7 +1,6 @@
 //! The engine as the loop sees it: whole batches go in, even when only pieces of them fit, and mean losses come out.
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
 use super::progress::{Cursor, Snapshot};
 use super::run::Run;
@@ -35,31 +34,20 @@ impl Stepper {
         Ok(Self { engine, limit, shares: VecDeque::new(), loss_factor: parts as f64 / f64::from(run.quad_gain()) })
     }
 
-    /// Adds the batch's gradients. They are sums over images, so its pieces add up to the whole.
-    pub fn accumulate(&mut self, batch: &Batch) -> Result<()> {
+    /// Adds the batch's gradients, and then makes the update if there is one. Gradients are sums over images, so a
+    /// batch's pieces add up to the whole.
+    pub fn step(&mut self, batch: &Batch, update: Option<Update>) -> Result<()> {
         let count = batch.images.count;
-        if count <= self.limit {
-            self.shares.push_back(1.0);
-            return self.engine.accumulate(batch);
+        let pieces = count.div_ceil(self.limit).max(1);
+        for index in 0..pieces {
+            let piece = (pieces > 1).then(|| piece(batch, index * count / pieces, (index + 1) * count / pieces));
+            self.shares.push_back(piece.as_ref().map_or(1.0, |piece| piece.images.count as f64 / count as f64));
+            if update.is_some() && index + 1 == pieces {
+                self.engine.expect_update();
+            }
+            self.engine.accumulate(piece.as_ref().unwrap_or(batch))?;
         }
-        let pieces = count.div_ceil(self.limit);
-        (0..pieces).try_for_each(|index| {
-            let piece = piece(batch, index * count / pieces, (index + 1) * count / pieces);
-            self.shares.push_back(piece.images.count as f64 / count as f64);
-            self.engine.accumulate(&piece)
-        })
-    }
-
-    /// With debug logging, several ranks also time their reduction, for which the device has to be idle first.
-    pub fn update(&mut self, run: &Run, update: &Update, cursor: &mut Cursor) -> Result<()> {
-        if run.context.ranks.count == 1 || !tracing::enabled!(tracing::Level::DEBUG) {
-            return self.engine.update(update);
-        }
-        self.collect_losses(cursor, true)?;
-        let began = Instant::now();
-        self.engine.update(update)?;
-        tracing::debug!("reducing the gradients took {:.1} ms", began.elapsed().as_secs_f64() * 1e3);
-        Ok(())
+        update.map_or(Ok(()), |update| self.engine.update(&update))
     }
 
     /// Adds the losses that have arrived to the cursor's, and returns whether they were all finite.

@@ -10,7 +10,7 @@ use crate::families::{Architecture, LossOptions, Settings};
 use crate::gpu;
 use crate::gpu::{Gpu, Kernels, test_gpu};
 use crate::net::batch::{Batch, Images, Target};
-use crate::net::engine::{Collective, Engine, Optimizer, State, Update};
+use crate::net::engine::{Collective, Engine, LANES, Optimizer, State, Update};
 use crate::net::weights::Weights;
 
 pub const SINGLE: gpu::Path = gpu::Path { mixed: false, matrix: false };
@@ -219,24 +219,44 @@ fn an_overflow_skips_the_step_and_halves_the_scale_and_clean_steps_double_it() {
     }
 }
 
-/// Two threads as two ranks.
-struct Pair {
-    barrier: Barrier,
-    offered: Mutex<Vec<Vec<f32>>>,
-}
+/// Two threads as two ranks, with a meeting place for each lane and one more.
+struct Pair([(Barrier, Mutex<Vec<Vec<f32>>>); LANES + 1]);
 
 impl Collective for Pair {
     fn sum(&self, values: &mut [f32]) -> Result<()> {
-        self.offered.lock().unwrap().push(values.to_vec());
-        self.barrier.wait();
-        let both = self.offered.lock().unwrap().clone();
-        values.iter_mut().enumerate().for_each(|(index, value)| *value = both[0][index] + both[1][index]);
-        if self.barrier.wait().is_leader() {
-            self.offered.lock().unwrap().clear();
+        self.sum_into(LANES, &Vec::from(&*values), values)
+    }
+
+    fn sum_into(&self, lane: usize, values: &[f32], sums: &mut [f32]) -> Result<()> {
+        let (barrier, offered) = &self.0[lane];
+        offered.lock().unwrap().push(values.to_vec());
+        barrier.wait();
+        let both = offered.lock().unwrap().clone();
+        sums.iter_mut().enumerate().for_each(|(index, sum)| *sum = both[0][index] + both[1][index]);
+        if barrier.wait().is_leader() {
+            offered.lock().unwrap().clear();
         }
-        self.barrier.wait();
+        barrier.wait();
         Ok(())
     }
+}
+
+/// The state in which both ranks end, given which one is the first.
+fn on_two_ranks(settings: &Settings, train: impl Fn(&Settings, bool) -> State + Sync) -> [State; 2] {
+    let pair = Pair(std::array::from_fn(|_| (Barrier::new(2), Mutex::default())));
+    let shared = Settings { ranks: Some(Arc::new(pair)), ..settings.clone() };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| train(&shared, false));
+        [train(&shared, true), other.join().unwrap()]
+    })
+}
+
+fn part_of(batch: &Batch, images: std::ops::Range<u32>) -> Batch {
+    let size = batch.images.pixels.len() / batch.images.count;
+    let pixels = batch.images.pixels[images.start as usize * size..images.end as usize * size].to_vec();
+    let own = batch.targets.iter().filter(|target| images.contains(&target.image));
+    let targets = own.map(|target| Target { image: target.image - images.start, ..*target }).collect();
+    Batch { images: Images { count: images.len(), pixels, ..batch.images }, targets }
 }
 
 #[test]
@@ -246,25 +266,45 @@ fn two_ranks_with_shared_statistics_take_the_step_of_one() {
     let model = odd_model(3);
     let (trial, batch) = (Trial::new(&model), synthetic_batch(&model, 3, 32, 64));
     let step = |settings: &Settings, images: std::ops::Range<u32>| {
-        let size = batch.images.pixels.len() / 3;
-        let pixels = batch.images.pixels[images.start as usize * size..images.end as usize * size].to_vec();
-        let own = batch.targets.iter().filter(|target| images.contains(&target.image));
-        let targets = own.map(|target| Target { image: target.image - images.start, ..*target }).collect();
-        let part = Batch { images: Images { count: images.len(), pixels, ..batch.images }, targets };
         let mut engine = Kernels::by_rule(&gpu, SINGLE).unwrap().trainer(&model.graph, &trial.state, settings).unwrap();
-        engine.accumulate(&part).and_then(|()| engine.update(&UPDATE)).unwrap();
+        engine.accumulate(&part_of(&batch, images)).and_then(|()| engine.update(&UPDATE)).unwrap();
         engine.state().unwrap()
     };
-    let pair = Arc::new(Pair { barrier: Barrier::new(2), offered: Mutex::default() });
-    let shared = Settings { ranks: Some(pair), sync_bn: true, ..trial.settings.clone() };
-    let (first, second) = std::thread::scope(|scope| {
-        let other = scope.spawn(|| step(&shared, 1..3));
-        (step(&shared, 0..1), other.join().unwrap())
-    });
+    let synced = Settings { sync_bn: true, ..trial.settings.clone() };
+    let [first, second] = on_two_ranks(&synced, |settings, leads| step(settings, if leads { 0..1 } else { 1..3 }));
     assert!(first == second);
     let alone = step(&trial.settings, 0..3);
     assert_close(&first.first_moment, &alone.first_moment, 5e-4, "the step");
     assert_close(&first.model, &alone.model, 5e-4, "the value");
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn gradients_that_ranks_exchange_during_the_backward_pass_are_those_that_one_would_accumulate() {
+    let gpu = test_gpu();
+    let model = odd_model(3);
+    let (trial, batch) = (Trial::new(&model), synthetic_batch(&model, 4, 32, 64));
+    let train = |settings: &Settings, parts: &[std::ops::Range<u32>]| {
+        let mut engine = Kernels::by_rule(&gpu, SINGLE).unwrap().trainer(&model.graph, &trial.state, settings).unwrap();
+        // An update that is expected and does not come must leave no trace.
+        engine.expect_update();
+        engine.accumulate(&batch).and_then(|()| engine.clear_gradients()).unwrap();
+        for _ in 0..2 {
+            for part in parts {
+                engine.expect_update();
+                engine.accumulate(&part_of(&batch, part.clone())).unwrap();
+            }
+            engine.update(&UPDATE).unwrap();
+        }
+        engine.state().unwrap()
+    };
+    for frozen in [vec![], vec![0, 1, 5]] {
+        let (settings, halves) = (Settings { frozen, ..trial.settings.clone() }, [0..2, 2..4]);
+        let [first, second] =
+            on_two_ranks(&settings, |settings, leads| train(settings, &halves[usize::from(leads)..][..1]));
+        assert!(first.first_moment == second.first_moment);
+        assert_close(&first.first_moment, &train(&settings, &halves).first_moment, 1e-5, "the step");
+    }
 }
 
 #[test]

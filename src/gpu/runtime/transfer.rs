@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::mpsc::{Receiver, channel};
 
 use bytemuck::Pod;
@@ -44,14 +45,31 @@ impl Queue {
 
     /// Queues a read of the first `count` values, and returns without waiting for the device.
     pub fn read_later<T: Pod>(&self, buffer: &Buffer, count: usize) -> Result<Read<T>> {
-        let size = (count * size_of::<T>()).max(1).next_multiple_of(16) as u64;
+        Ok(self.read_ranges(buffer, &Vec::from_iter(Some(0..count)))?.swap_remove(0))
+    }
+
+    /// The same for several ranges, in one submission. Each must start at a multiple of 16 bytes.
+    pub fn read_ranges<T: Pod>(&self, buffer: &Buffer, ranges: &[Range<usize>]) -> Result<Vec<Read<T>>> {
+        let size = |range: &Range<usize>| (range.len() * size_of::<T>()).max(1).next_multiple_of(16) as u64;
+        let hosts = ranges.iter().map(|range| self.buffer_to_read(size(range))).collect::<Result<Vec<_>>>()?;
+        let copy = self.gpu.submit(|encoder| {
+            for (range, host) in ranges.iter().zip(&hosts) {
+                encoder.copy_buffer_to_buffer(&buffer.raw, (range.start * size_of::<T>()) as u64, host, 0, size(range));
+            }
+        })?;
+        let read = |(range, host): (&Range<usize>, _)| {
+            let host = Returning::after(copy.clone(), host, MapMode::Read);
+            Read { gpu: self.gpu.clone(), host, count: range.len(), of: PhantomData }
+        };
+        Ok(ranges.iter().zip(hosts).map(read).collect())
+    }
+
+    fn buffer_to_read(&self, size: u64) -> Result<wgpu::Buffer> {
         let idle = {
             let mut idle = lock(&self.gpu.opened.idle_reads);
             idle.iter().position(|it| (size..=2 * size).contains(&it.size())).map(|at| idle.remove(at))
         };
-        let host = idle.map_or_else(|| host_buffer(&self.gpu, size, MapMode::Read), Ok)?;
-        let copy = self.gpu.submit(|encoder| encoder.copy_buffer_to_buffer(&buffer.raw, 0, &host, 0, size))?;
-        Ok(Read { gpu: self.gpu.clone(), host: Returning::after(copy, host, MapMode::Read), count, of: PhantomData })
+        idle.map_or_else(|| host_buffer(&self.gpu, size, MapMode::Read), Ok)
     }
 
     /// A device read of the first `count` values.
@@ -124,7 +142,7 @@ impl<T: Pod> Read<T> {
         host.unmap();
         let mut idle = lock(&self.gpu.opened.idle_reads);
         idle.push(host);
-        while idle.len() > 32 || idle.iter().map(wgpu::Buffer::size).sum::<u64>() > IDLE_READ_BYTES {
+        while idle.len() > 64 || idle.iter().map(wgpu::Buffer::size).sum::<u64>() > IDLE_READ_BYTES {
             idle.remove(0);
         }
         Ok(taken)
@@ -134,7 +152,11 @@ impl<T: Pod> Read<T> {
 /// Uploads of large data, over and over, through host-visible buffers that are kept. An ordinary write allocates such a
 /// buffer each time, and for a batch of images that takes longer than its step.
 #[derive(Default)]
-pub struct Staging(VecDeque<Returning>);
+pub struct Staging {
+    sent: VecDeque<Returning>,
+    /// With the bytes of the target that it is for.
+    filled: Option<(wgpu::Buffer, Range<u64>)>,
+}
 
 impl Staging {
     /// The host fills one while the other waits for its turn on the GPU.
@@ -142,16 +164,35 @@ impl Staging {
 
     /// Queues a write to the start of `target`. The length must be a multiple of four.
     pub fn write(&mut self, queue: &Queue, target: &Buffer, bytes: &[u8]) -> Result<()> {
+        self.fill(queue, 0, bytes)?;
+        Self::send(queue, target, [self])
+    }
+
+    /// Holds `bytes` ready for a target's, from `start` on.
+    pub fn fill(&mut self, queue: &Queue, start: u64, bytes: &[u8]) -> Result<()> {
         let (gpu, size) = (&queue.gpu, bytes.len() as u64);
-        let oldest = if self.0.len() == Self::BUFFERS { self.0.pop_front() } else { None };
+        let oldest = if self.sent.len() == Self::BUFFERS { self.sent.pop_front() } else { None };
         let host = match oldest.filter(|sent| sent.buffer.size() >= size) {
             Some(sent) => sent.wait(gpu)?,
             None => host_buffer(gpu, size, MapMode::Write)?,
         };
         host.get_mapped_range_mut(..size).map_err(lost)?.copy_from_slice(bytes);
         host.unmap();
-        let copy = gpu.submit(|encoder| encoder.copy_buffer_to_buffer(&host, 0, &target.raw, 0, size))?;
-        self.0.push_back(Returning::after(copy, host, MapMode::Write));
+        self.filled = Some((host, start..start + size));
+        Ok(())
+    }
+
+    /// Queues the writes of what they hold ready, in one submission.
+    pub fn send<'a>(queue: &Queue, target: &Buffer, all: impl IntoIterator<Item = &'a mut Self>) -> Result<()> {
+        let filled = Vec::from_iter(all.into_iter().filter_map(|it| Some((it.filled.take()?, &mut it.sent))));
+        let copy = queue.gpu.submit(|encoder| {
+            for ((host, range), _) in &filled {
+                encoder.copy_buffer_to_buffer(host, 0, &target.raw, range.start, range.end - range.start);
+            }
+        })?;
+        for ((host, _), sent) in filled {
+            sent.push_back(Returning::after(copy.clone(), host, MapMode::Write));
+        }
         Ok(())
     }
 }
