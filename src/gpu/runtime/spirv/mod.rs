@@ -8,10 +8,12 @@ use cubecl::prelude::KernelDefinition;
 use cubecl::{Compiler, WgpuCompilationOptions};
 use rspirv::binary::Assemble;
 use rspirv::dr::{Instruction, Module, Operand};
-use rspirv::spirv::{BuiltIn, Capability, Decoration, ExecutionMode, MemoryAccess, Op, Scope, StorageClass, Word};
+use rspirv::spirv::{
+    BuiltIn, Capability, Decoration, ExecutionMode, MemoryAccess, MemorySemantics, Op, StorageClass, Word,
+};
 
 use crate::device::Spirv;
-use speed::{keep_loops_rolled, push_numbers};
+use speed::{keep_halves_paired, keep_loops_rolled, push_numbers};
 
 /// The kernel finds its first `pushed` numbers among its push constants.
 pub fn translate(kernel: KernelDefinition, spirv: Spirv, pushed: usize) -> Result<Vec<u8>, String> {
@@ -30,6 +32,7 @@ pub fn translate(kernel: KernelDefinition, spirv: Spirv, pushed: usize) -> Resul
         push_numbers(&mut module, pushed as u32).ok_or("its numbers are not where they were expected")?;
     }
     keep_loops_rolled(&mut module);
+    keep_halves_paired(&mut module);
     if spirv.rounds_to_nearest {
         round_to_nearest(&mut module);
     }
@@ -51,6 +54,15 @@ fn declared(module: &mut Module, op: Op, result_type: Option<Word>, operands: Ve
         module.types_global_values.push(Instruction::new(op, result_type, Some(id), operands));
         id
     })
+}
+
+fn word_type(module: &mut Module) -> Word {
+    declared(module, Op::TypeInt, None, vec![Operand::LiteralBit32(32), Operand::LiteralBit32(0)])
+}
+
+fn half_type(module: &Module) -> Option<Word> {
+    let is_half = |it: &&Instruction| it.class.opcode == Op::TypeFloat && it.operands[0] == Operand::LiteralBit32(16);
+    module.types_global_values.iter().find(is_half)?.result_id
 }
 
 fn require(module: &mut Module, capability: Capability) {
@@ -143,32 +155,39 @@ fn separate_built_ins(module: &mut Module) -> Option<()> {
 }
 
 /// Under the Vulkan memory model an access is private to its thread unless it says otherwise, and no barrier orders
-/// it. This marks each access to shared memory as a GLSL compiler does.
+/// it. This marks each access to shared memory, and has each barrier make the writes before it visible after it.
+///
+/// The accesses could do that themselves, as a GLSL compiler's do. But Mesa then puts a fence beside every one, which
+/// more than doubles the cycles that Intel's compiler estimates for a convolution.
 fn share_workgroup_accesses(module: &mut Module) {
     let types: HashSet<_> = module.types_global_values.iter().filter(is_shared).map(|it| it.result_id).collect();
     let pointers = module.all_inst_iter().filter(|it| types.contains(&it.result_type));
     let pointers: HashSet<Word> = pointers.filter_map(|it| it.result_id).collect();
-    let word = declared(module, Op::TypeInt, None, vec![Operand::LiteralBit32(32), Operand::LiteralBit32(0)]);
-    let scope = declared(module, Op::Constant, Some(word), vec![Operand::LiteralBit32(Scope::Workgroup as u32)]);
-    for access in code(module).flatten() {
-        let direction = match access.class.opcode {
-            Op::Load | Op::CooperativeMatrixLoadKHR => MemoryAccess::MAKE_POINTER_VISIBLE,
-            Op::Store | Op::CooperativeMatrixStoreKHR => MemoryAccess::MAKE_POINTER_AVAILABLE,
-            _ => continue,
-        };
-        if access.operands[0].id_ref_any().is_some_and(|pointer| pointers.contains(&pointer)) {
-            let old = access.operands.iter().position(|it| matches!(it, Operand::MemoryAccess(_)));
-            // CubeCL's only flag is the alignment, which shared memory does not need.
-            access.operands.truncate(old.unwrap_or(usize::MAX));
-            access.operands.extend([(direction | MemoryAccess::NON_PRIVATE_POINTER).into(), Operand::IdScope(scope)]);
+    let ordering = MemorySemantics::ACQUIRE_RELEASE | MemorySemantics::WORKGROUP_MEMORY;
+    let semantics = ordering | MemorySemantics::MAKE_AVAILABLE | MemorySemantics::MAKE_VISIBLE;
+    let word = word_type(module);
+    let semantics = declared(module, Op::Constant, Some(word), vec![Operand::LiteralBit32(semantics.bits())]);
+    for it in code(module).flatten() {
+        match it.class.opcode {
+            // The kernels have one kind of barrier, which is for the workgroup's shared memory.
+            Op::ControlBarrier => it.operands[2] = Operand::IdMemorySemantics(semantics),
+            Op::Load | Op::Store | Op::CooperativeMatrixLoadKHR | Op::CooperativeMatrixStoreKHR
+                if it.operands[0].id_ref_any().is_some_and(|pointer| pointers.contains(&pointer)) =>
+            {
+                let old = it.operands.iter().position(|it| matches!(it, Operand::MemoryAccess(_)));
+                // CubeCL's only flag is the alignment, which shared memory does not need.
+                it.operands.truncate(old.unwrap_or(usize::MAX));
+                it.operands.push(MemoryAccess::NON_PRIVATE_POINTER.into());
+            }
+            _ => {}
         }
     }
 }
 
 /// Rounding toward zero would shrink every activation and gradient a little, in the same direction.
 fn round_to_nearest(module: &mut Module) {
-    let half = Operand::LiteralBit32(16);
-    if module.types_global_values.iter().any(|it| it.class.opcode == Op::TypeFloat && it.operands[0] == half) {
+    if half_type(module).is_some() {
+        let half = Operand::LiteralBit32(16);
         require(module, Capability::RoundingModeRTE);
         let mode = vec![module.entry_points[0].operands[1].clone(), ExecutionMode::RoundingModeRTE.into(), half];
         module.execution_modes.push(Instruction::new(Op::ExecutionMode, None, None, mode));

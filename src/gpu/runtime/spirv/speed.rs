@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use rspirv::dr::{Instruction, Module, Operand};
 use rspirv::spirv::{Decoration, LoopControl, Op, StorageClass, Word};
 
-use super::{code, declared};
+use super::{code, declared, half_type, new_id, word_type};
 
 /// CubeCL reads every number through the last address among the push constants. This adds the first `count` of them to
 /// the push constants themselves, and reads those there.
@@ -19,10 +19,10 @@ pub fn push_numbers(module: &mut Module, count: u32) -> Option<()> {
     let tables: HashSet<_> = module.all_inst_iter().filter(is_table).map(|it| it.result_id).collect();
 
     // A type must be declared before the block that has it.
-    let word = declared(module, Op::TypeInt, None, vec![Operand::LiteralBit32(32), Operand::LiteralBit32(0)]);
+    let word = word_type(module);
     let all = &mut module.types_global_values;
-    let word_type = all.remove(all.iter().position(|it| it.result_id == Some(word))?);
-    all.insert(0, word_type);
+    let declaration = all.remove(all.iter().position(|it| it.result_id == Some(word))?);
+    all.insert(0, declaration);
     let members = &mut all.iter_mut().find(|it| it.result_id == block.result_id)?.operands;
     members.extend((0..count).map(|_| Operand::IdRef(word)));
     let mut member_of = Vec::new();
@@ -84,4 +84,41 @@ pub fn keep_loops_rolled(module: &mut Module) {
             }
         }
     }
+}
+
+/// Carries four f16 from one block to the next as two words. Mesa otherwise takes them apart there, so that each needs
+/// a register, and a load that was started early is waited for at once.
+pub fn keep_halves_paired(module: &mut Module) {
+    let Some(half) = half_type(module) else { return };
+    let word = word_type(module);
+    let [halves, words] = [(half, 4), (word, 2)].map(|(element, count)| {
+        declared(module, Op::TypeVector, None, vec![Operand::IdRef(element), Operand::LiteralBit32(count)])
+    });
+    let cast = |to, result, from| Instruction::new(Op::Bitcast, Some(to), result, vec![from]);
+    let mut functions = std::mem::take(&mut module.functions);
+    for function in &mut functions {
+        let mut on_leaving: HashMap<_, Vec<_>> = HashMap::new();
+        for block in &mut function.blocks {
+            let phis = block.instructions.iter().take_while(|it| it.class.opcode == Op::Phi).count();
+            let mut on_entering = Vec::new();
+            for phi in block.instructions[..phis].iter_mut().filter(|it| it.result_type == Some(halves)) {
+                for source in phi.operands.chunks_mut(2) {
+                    let id = new_id(module);
+                    let value = std::mem::replace(&mut source[0], Operand::IdRef(id));
+                    on_leaving.entry(source[1].id_ref_any()).or_default().push(cast(words, Some(id), value));
+                }
+                let id = new_id(module);
+                on_entering.push(cast(halves, phi.result_id.replace(id), Operand::IdRef(id)));
+                phi.result_type = Some(words);
+            }
+            block.instructions.splice(phis..phis, on_entering);
+        }
+        for block in &mut function.blocks {
+            let merges = |it: &Instruction| matches!(it.class.opcode, Op::LoopMerge | Op::SelectionMerge);
+            let end = block.instructions.iter().position(merges).unwrap_or(block.instructions.len() - 1);
+            let casts = on_leaving.remove(&block.label_id()).unwrap_or_default();
+            block.instructions.splice(end..end, casts);
+        }
+    }
+    module.functions = functions;
 }
