@@ -80,13 +80,12 @@ validate rdna2 "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none"
 amd rdna2 navi21
 # Packed f16 is otherwise only made for a GPU on which it has won a timing.
 validate amd-packed "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none" YOLOTRAIN_PACKED_F16=1
-amd amd-packed gfx1100
-mkdir "$work/code"
-ASM="$work/code" amd amd-packed navi21
-grep -rq v_pk_fma_f16 "$work/code" || fail "navi21: no kernel multiplies in packed f16"
-validate intel-packed "${models[0]}" HW_VENDOR=0x8086 HW_TYPE=1 HW_PLANE=8,32 "$none" YOLOTRAIN_PACKED_F16=1
-intel intel-packed a770 0x56a0
-intel intel-packed iris-xe 0x9a49
+# It is for the chips that have no matrix units. It spills on gfx1100, of whose 256 registers Mesa 22.3 uses 128.
+for chip in navi10 navi21; do
+    mkdir "$work/$chip"
+    ASM="$work/$chip" amd amd-packed "$chip"
+    grep -rqE 'v_pk_fmac?_f16' "$work/$chip" || fail "$chip: no kernel multiplies in packed f16"
+done
 validate xe2 "${models[0]}" HW_VENDOR=0x8086 HW_TYPE=1 HW_PLANE=16,32 HW_CMAT=8,16,16 HW_LDS=49152 "$some"
 validate nvidia "${models[0]}" HW_VENDOR=0x10de HW_TYPE=2 HW_PLANE=32,32 HW_CMAT=16,16,16 HW_LDS=49152 "$some"
 exit "$failed"

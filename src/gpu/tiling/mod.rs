@@ -12,9 +12,7 @@ use std::path::{Path, PathBuf};
 
 pub use blocking::{Block, Blocking};
 use serde::{Deserialize, Serialize};
-#[cfg(test)]
-pub use tile::Size;
-pub use tile::{Class, Filter, Pass, Product, Tile};
+pub use tile::{Class, Filter, Pass, Product, Size, Tile};
 
 use crate::device::Profile;
 use crate::error::{Error, Result};
@@ -80,8 +78,8 @@ impl Tiles {
     }
 
     pub fn packs(&self) -> bool {
-        let is_forced = self.format == Format::Half && self.profile.packed_f16 == Some(true);
-        is_forced || self.measured.values().chain(self.saved.values()).any(|tile| tile.packed)
+        let by_rule = Class { weights: false, size: Size::Wide }.tiles(self.format, &self.profile)[0];
+        by_rule.packed || self.measured.values().chain(self.saved.values()).any(|tile| tile.packed)
     }
 
     pub fn product(&self, shape: Shape, images: Grid) -> (Product, Tile) {

@@ -193,7 +193,7 @@ impl Class {
         let fitting: Vec<_> = tiles.iter().copied().filter(fits).collect();
         let fitting = if fitting.is_empty() { vec![last_resort] } else { fitting };
         let usual = fitting.into_iter().map(|tile| Tile { workgroups, ..tile });
-        let packed = Some(self.packed_tile(profile)).filter(|tile| format == Format::Half && fits(tile));
+        let packed = self.packed_tile(profile).filter(|tile| format == Format::Half && fits(tile));
         match (packed, profile.packed_f16) {
             (Some(packed), Some(true)) => vec![packed],
             (Some(packed), None) => usual.chain([packed]).collect(),
@@ -202,7 +202,8 @@ impl Class {
     }
 
     /// It rounds more, so it is never the first of [`Self::tiles`] unless it was asked for.
-    fn packed_tile(self, profile: &Profile) -> Tile {
+    /// Intel's compiler gives each half of a pair a register of its own, and spills even the smallest.
+    fn packed_tile(self, profile: &Profile) -> Option<Tile> {
         let has_registers = matches!(profile.vendor, Vendor::Nvidia | Vendor::Amd);
         let tile = match (has_registers, self.weights, self.size) {
             (_, false, Size::Narrow) => packed(128, 32, 32, 4, 4),
@@ -211,7 +212,8 @@ impl Class {
             (true, _, _) => packed(64, 64, 32, 8, 4),
             (false, _, _) => packed(64, 64, 32, 4, 4),
         };
-        Tile { workgroups: if self.weights { 8 * round_cores(profile) } else { 0 }, ..tile }
+        let workgroups = if self.weights { 8 * round_cores(profile) } else { 0 };
+        (profile.vendor != Vendor::Intel).then_some(Tile { workgroups, ..tile })
     }
 }
 
