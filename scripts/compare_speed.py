@@ -1,9 +1,7 @@
-"""Measures the tables in docs/performance.md: yolotrain, and PyTorch on the same machine.
+"""Measures the tables in docs/performance.md and docs/multi-gpu.md, and prints each row as it is measured.
 
-usage: compare_speed.py YOLOTRAIN COCO128_DATA_YAML [--torch]
-
-`--torch` fills in PyTorch's column by running torch_speed.py with this Python, which then needs PyTorch with CUDA.
-GPU memory is read from nvidia-smi where that exists.
+The parts `torch` and `onnx` time PyTorch with CUDA and ONNX Runtime, which this Python must then have. `ranks` needs
+a build with MPI. GPU memory is read from nvidia-smi where that exists.
 """
 
 import argparse
@@ -20,7 +18,10 @@ from pathlib import Path
 from typing import Any
 
 REPEATS = 24
+VALIDATION_REPEATS = 39
 MODELS = ["yolov8s", "yolo11s", "yolo26s", "yolov7-tiny"]
+USUAL_PARTS = ["training", "steps", "families", "validation"]
+OTHER_PARTS = ["torch", "onnx", "ranks"]
 
 
 @dataclass
@@ -46,114 +47,136 @@ def gpu_memory() -> float | None:
     return float(subprocess.check_output(query, text=True).split()[0]) / 1024
 
 
-def copy_repeatedly(data: Path, folder: Path) -> int:
-    """Writes a dataset with many copies of each image, and returns the length of an epoch."""
-    for kind in ("images", "labels"):
-        for copy in range(REPEATS):
-            shutil.copytree(data.parent / kind / "train2017", folder / kind / str(copy))
-    names = data.read_text().partition("names:")[2]
-    (folder / "data.yaml").write_text(f"train: images\nval: images/0\nnames:{names}")
-    return len(list(folder.glob("images/*/*.jpg")))
+def show(measure: str, unit: str, *values: float | None) -> None:
+    cells = [f"{value:.{0 if value > 100 else 2}f}" for value in values if value is not None]
+    print(f"| {measure} | {', '.join(cells)} {unit} |", flush=True)
 
 
-def train(program: Path, folder: Path, images: int, *flags: str, epochs: int = 2, model: str = "yolov5s") -> Training:
-    """Times epochs by the lines that end them, and stops the run after that many."""
-    command = [str(program), "--data", str(folder / "data.yaml"), "--weights=", "--cfg", model, "--device", "gpu"]
-    command += ["--epochs", "100", "--project", str(folder / "runs"), *flags]
-    result, ends = Training(0, 0, [], []), []
-    before, start = gpu_memory(), time.perf_counter()
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
-        for line in run.stderr or []:
-            print(line, end="", file=sys.stderr)
-            if line.startswith("First step"):
-                result.first_step_seconds = time.perf_counter() - start
-            elif re.match(r"Epoch +\d+/100 +box", line):
-                ends.append(time.perf_counter())
-                result.host.append(host_memory(run.pid))
-                used = gpu_memory()
-                result.gpu.append(None if used is None or before is None else used - before)
-                if len(ends) == epochs:
-                    run.kill()
-                    result.images_per_second = images / (ends[1] - ends[0])
-                    return result
-    sys.exit("the run ended early")
+def script(name: str, *arguments: str) -> Any:
+    return json.loads(subprocess.check_output([sys.executable, str(Path(__file__).with_name(name)), *arguments]))
 
 
-def on_six_cores(program: Path, folder: Path, images: int, *flags: str) -> Training:
-    """Linux only. The program inherits this process's cores."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:6])
-    result = train(program, folder, images, "--noval", *flags)
-    os.sched_setaffinity(0, cores)
-    return result
+class Measures:
+    def __init__(self, program: Path, data: Path, weights: str, folder: Path) -> None:
+        """Writes a dataset with many copies of each image into `folder`."""
+        self.program, self.weights, self.folder = str(program), weights, folder
+        for kind in ("images", "labels"):
+            for copy in range(VALIDATION_REPEATS):
+                part = "train" if copy < REPEATS else "more"
+                shutil.copytree(data.parent / kind / "train2017", folder / kind / part / str(copy))
+        names = data.read_text().partition("names:")[2]
+        self.data = str(folder / "data.yaml")
+        Path(self.data).write_text(f"train: images/train\nval: images/train/0\ntest: images\nnames:{names}")
+        self.images = len(list(folder.glob("images/train/*/*.jpg")))
 
+    def train(self, *flags: str, epochs: int = 2, model: str = "yolov5s", ranks: int = 1) -> Training:
+        """Times epochs by the lines that end them, and stops the run after that many."""
+        command = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
+        command += [self.program, "--data", self.data, "--weights=", "--cfg", model, "--device", "gpu"]
+        command += ["--epochs", "100", "--project", str(self.folder / "runs"), *flags]
+        result, ends = Training(0, 0, [], []), []
+        before, start = gpu_memory(), time.perf_counter()
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+            for line in run.stderr or []:
+                print(line, end="", file=sys.stderr)
+                if line.startswith("First step"):
+                    result.first_step_seconds = time.perf_counter() - start
+                elif re.match(r"Epoch +\d+/100 +box", line):
+                    ends.append(time.perf_counter())
+                    result.host.append(host_memory(run.pid))
+                    used = gpu_memory()
+                    result.gpu.append(None if used is None or before is None else used - before)
+                    if len(ends) == epochs:
+                        # Killing mpirun would leave its ranks running.
+                        (run.terminate if ranks > 1 else run.kill)()
+                        run.communicate()
+                        result.images_per_second = self.images / (ends[1] - ends[0])
+                        return result
+        sys.exit("the run ended early")
 
-def bench(program: Path, *flags: str) -> Any:
-    return json.loads(subprocess.check_output([str(program), "bench", "--json", *flags]))
+    def bench(self, *flags: str, **variables: str) -> Any:
+        command = [self.program, "bench", "--json", *flags]
+        return json.loads(subprocess.check_output(command, env=os.environ | variables))
 
+    def training(self) -> None:
+        show("launch to first step, cold", "s", self.train("--noval").first_step_seconds)
+        for size in ("16", "64"):
+            run = self.train("--noval", "--batch", size)
+            show(f"launch to first step, warm, batch {size}", "s", run.first_step_seconds)
+            show(f"end to end, batch {size}", "img/s", run.images_per_second)
+            show(f"GPU memory, batch {size}", "GiB", run.gpu[-1])
+        # Linux only. The program inherits this process's cores.
+        cores = sorted(os.sched_getaffinity(0))
+        for count, flags in ((6, []), (6, ["--cache", "off"]), (len(cores), ["--cache", "off"])):
+            os.sched_setaffinity(0, cores[:count])
+            show(f"end to end, {count} cores {flags}", "img/s", self.train("--noval", *flags).images_per_second)
 
-def torch_times() -> dict[str, float]:
-    """Milliseconds for a batch of 16, by name."""
-    script = Path(__file__).with_name("torch_speed.py")
-    return dict(json.loads(subprocess.check_output([sys.executable, str(script), "--batch-size", "16", "--json"])))
+    def steps(self) -> None:
+        for flags, variables in (
+            ([], {}),
+            (["--no-matrix"], {}),
+            (["--no-matrix"], {"YOLOTRAIN_WGSL": "1"}),
+            (["--no-amp"], {}),
+        ):
+            result = self.bench("--only", "step", *flags, **variables)
+            show(f"step, {result['device']}, {result['kernels']}", "ms", result["step"]["ms"])
 
+    def families(self) -> None:
+        for model, size in [(model, "16") for model in MODELS] + [(MODELS[0], "64")]:
+            run = self.train("--noval", "--optimizer", "SGD", "--batch", size, model=model)
+            show(f"{model}, end to end, batch {size}", "img/s", run.images_per_second)
+            show(f"{model}, GPU memory, batch {size}", "GiB", run.gpu[-1])
+        for model in [*MODELS, "yolov7"]:
+            show(f"{model}, step", "ms", self.bench("--only", "step", "--cfg", model)["step"]["ms"])
 
-def show(measure: str, unit: str, ours: float | None, theirs: float | None = None) -> None:
-    cells = ["" if value is None else f"{value:.{0 if value > 100 else 2}f} {unit}" for value in (ours, theirs)]
-    print(f"| {measure} | {cells[0]} | {cells[1]} |")
+    def validation(self) -> None:
+        run = self.train(epochs=10)
+        show("end to end, validating on the CPU", "img/s", run.images_per_second)
+        show("GPU memory by epoch", "GiB", *run.gpu)
+        show("host memory by epoch", "GiB", *run.host)
+        command = [self.program, "val", "--weights", self.weights, "--data", self.data, "--task", "test", "--json"]
+        command += ["--device", "gpu", "--half", "--project", str(self.folder / "runs")]
+        for start in ("cold", "warm"):
+            began = time.perf_counter()
+            images = json.loads(subprocess.check_output(command))["images"]
+            show(f"val of {images} images, launch to exit, {start}", "s", time.perf_counter() - began)
+        show("CPU inference", "img/s", self.bench("--only", "cpu")["cpu_inference"]["images_per_second"])
+
+    def torch(self) -> None:
+        for name, milliseconds in script("torch_speed.py", "--batch-size", "16", "--json").items():
+            show(f"PyTorch, {name}, batch 16", "ms", milliseconds)
+
+    def onnx(self) -> None:
+        """An untrained model is as fast as a trained one."""
+        command = [self.program, "--data", self.data, "--weights=", "--cfg", "yolov5s", "--epochs", "1", "--noplots"]
+        subprocess.run([*command, "--project", str(self.folder), "--name", "onnx"], check=True, stdout=sys.stderr)
+        weights = self.folder / "onnx/weights/last.mpk"
+        subprocess.run([self.program, "export", "--weights", str(weights)], check=True, stdout=sys.stderr)
+        show("ONNX Runtime, CPU inference", "img/s", script("onnx_speed.py", str(weights.with_suffix(".onnx"))))
+
+    def ranks(self) -> None:
+        for ranks in (1, 2):
+            run = self.train("--noval", "--batch", "64", ranks=ranks)
+            show(f"end to end, batch 64 in all, ranks: {ranks}", "img/s", run.images_per_second)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program", type=Path)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--torch", action="store_true")
+    parser.add_argument("data", type=Path, help="COCO128's data.yaml")
+    parser.add_argument("--weights", default="yolov5n.pt", help="the model that `val` is timed with")
+    parser.add_argument("--parts", nargs="+", choices=USUAL_PARTS + OTHER_PARTS, default=USUAL_PARTS)
     args = parser.parse_args()
-    program, data = args.program.resolve(), args.data.resolve()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Empty caches, ours and the drivers', make the first run a cold one.
         for variable in ("YOLOTRAIN_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "MESA_SHADER_CACHE_DIR"):
             (folder / variable).mkdir()
             os.environ[variable] = str(folder / variable)
-        images = copy_repeatedly(data, folder)
-        cold, warm, large = (train(program, folder, images, "--noval", "--batch", size) for size in ("16", "16", "64"))
-        uncached = train(program, folder, images, "--noval", "--cache", "off")
-        six = [on_six_cores(program, folder, images, *flags) for flags in ([], ["--cache", "off"])]
-        plainly = ["--noval", "--optimizer", "SGD"]
-        others = {model: train(program, folder, images, *plainly, model=model) for model in MODELS}
-        others["yolov8s, batch 64"] = train(program, folder, images, *plainly, "--batch", "64", model="yolov8s")
-        steps = {model: bench(program, "--only", "step", "--cfg", model)["step"]["ms"] for model in MODELS}
-        long = train(program, folder, images, epochs=10)
-        mixed = bench(program, "--only", "step,loader,cpu", "--data", str(folder / "data.yaml"))
-        plain, single = (bench(program, "--only", "step", flag) for flag in ("--no-matrix", "--no-amp"))
-    theirs = torch_times() if args.torch else {}
-    print(f"{mixed['device']}, {os.cpu_count()} cores\n\n| measure | yolotrain | PyTorch |\n|-|-|-|")
-    show("end to end, batch 16", "img/s", warm.images_per_second)
-    show("end to end, batch 64", "img/s", large.images_per_second)
-    show("end to end, batch 16, no cache", "img/s", uncached.images_per_second)
-    show("end to end, 6 cores", "img/s", six[0].images_per_second)
-    show("end to end, 6 cores, no cache", "img/s", six[1].images_per_second)
-    show(f"step, {mixed['kernels']}", "ms", mixed["step"]["ms"], theirs.get("mixed replay"))
-    show(f"step, {plain['kernels']}", "ms", plain["step"]["ms"])
-    show(f"step, {single['kernels']}", "ms", single["step"]["ms"], theirs.get("f32 replay"))
-    for precision in ("mixed", "f32") if theirs else ():
-        show(f"step, {precision}, launched from Python", "ms", None, theirs[f"{precision} eager"])
-        show(f"step, {precision}, torch.compile", "ms", None, theirs[f"{precision} compiled"])
-    show("GPU memory, batch 16", "GiB", warm.gpu[-1])
-    show("GPU memory, batch 64", "GiB", large.gpu[-1])
-    show("loader", "img/s", mixed["loader"]["images_per_second"])
-    cpu = theirs.get("cpu inference")
-    show("CPU inference", "img/s", mixed["cpu_inference"]["images_per_second"], cpu and 16_000 / cpu)
-    show("launch to first step, warm", "s", warm.first_step_seconds)
-    show("launch to first step, cold", "s", cold.first_step_seconds)
-    for model, result in others.items():
-        show(f"{model}, end to end", "img/s", result.images_per_second)
-        show(f"{model}, GPU memory", "GiB", result.gpu[-1])
-    for model, milliseconds in steps.items():
-        show(f"{model}, step", "ms", milliseconds)
-    for where, samples in (("GPU", long.gpu), ("Host", long.host)):
-        print(f"\n{where} GiB by epoch, with validation:", *(f"{gib:.2f}" for gib in samples if gib is not None))
+        measures = Measures(args.program.resolve(), args.data.resolve(), args.weights, folder)
+        print(f"| measure, with {os.cpu_count()} cores | |\n|-|-|")
+        for part in args.parts:
+            getattr(measures, part)()
 
 
 if __name__ == "__main__":
