@@ -76,16 +76,19 @@ amd rdna3 navi21
 validate arc "${models[*]}" HW_VENDOR=0x8086 HW_TYPE=2 HW_PLANE=8,32 HW_CMAT=8,8,16 HW_LDS=49152 HW_PUSH=128 "$some"
 intel arc a770 0x56a0
 intel arc iris-xe 0x9a49
-validate rdna2 "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none"
+# With the most repeats that a timing can give, more kinds of kernels defer a pass.
+eager=YOLOTRAIN_REPEATS=18
+validate rdna2 "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none" "$eager"
 amd rdna2 navi21
 # Packed f16 is otherwise only made for a GPU on which it has won a timing.
-validate amd-packed "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none" YOLOTRAIN_PACKED_F16=1
+validate amd-packed "${models[0]}" HW_VENDOR=0x1002 HW_TYPE=2 HW_PLANE=32,64 "$none" "$eager" YOLOTRAIN_PACKED_F16=1
 # It is for the chips that have no matrix units. It spills on gfx1100, of whose 256 registers Mesa 22.3 uses 128.
 for chip in navi10 navi21; do
     mkdir "$work/$chip"
     ASM="$work/$chip" amd amd-packed "$chip"
     grep -rqE 'v_pk_fmac?_f16' "$work/$chip" || fail "$chip: no kernel multiplies in packed f16"
 done
-validate xe2 "${models[0]}" HW_VENDOR=0x8086 HW_TYPE=1 HW_PLANE=16,32 HW_CMAT=8,16,16 HW_LDS=49152 "$some"
+validate xe2 "${models[0]}" HW_VENDOR=0x8086 HW_TYPE=1 HW_PLANE=16,32 HW_CMAT=8,16,16 HW_LDS=49152 "$some" "$eager"
+intel xe2 iris-xe 0x9a49
 validate nvidia "${models[0]}" HW_VENDOR=0x10de HW_TYPE=2 HW_PLANE=32,32 HW_CMAT=16,16,16 HW_LDS=49152 "$some"
 exit "$failed"

@@ -120,6 +120,10 @@ class Measures:
         ):
             result = self.bench("--only", "step", *flags, **variables)
             show(f"step, {result['device']}, {result['kernels']}", "ms", result["step"]["ms"])
+        for repeats in ("", "0", "6", "10", "18"):
+            step = self.bench("--only", "step", YOLOTRAIN_REPEATS=repeats)["step"]
+            figures = step["ms"], step["bytes_moved"] / 1e9, step["memory_bytes"] / 2**30
+            show(f"step, {step['repeats']} repeats{'' if repeats else ' (measured)'}", "ms, GB moved, GiB", *figures)
 
     def families(self) -> None:
         for model, size in [(model, "16") for model in MODELS] + [(MODELS[0], "64")]:

@@ -157,10 +157,10 @@ impl<W: Way> Rung<'_, W> {
     fn selection(&self, wish: &Wish) -> Result<Option<Selection>> {
         let (way, by_rule) = (self.way, Selection::by_rule(self.path));
         let measured = match way.has_tiles_worth_timing().then(|| self.ask(&Question::Tiles(self.path))).transpose()? {
-            Some(Some(Answer::Tiles(tiles))) => tiles,
-            _ => Vec::new(),
+            Some(Some(Answer::Tiles(measured))) => measured,
+            _ => by_rule.clone(),
         };
-        let fastest = way.tuned(Selection { measured, ..by_rule.clone() })?;
+        let fastest = way.tuned(measured)?;
         if fastest != by_rule && self.passes(&fastest, wish)? {
             return Ok(Some(fastest));
         }
@@ -283,7 +283,10 @@ mod tests {
                 (Class { weights: false, size: Size::Wide }, crate::device::profile::examples()[0].1);
             let (name, answer) = match question {
                 Question::Speed(path) => ("speed", Answer::Speed(if path.matrix { speed } else { 3.0 })),
-                Question::Tiles(_) => ("tiles", Answer::Tiles(vec![(class, class.tiles(Format::Half, &profile)[1])])),
+                Question::Tiles(path) => {
+                    let measured = vec![(class, class.tiles(Format::Half, &profile)[1])];
+                    ("tiles", Answer::Tiles(Selection { measured, ..Selection::by_rule(*path) }))
+                }
                 Question::Check(it, ..) => (if it.measured.is_empty() { "check rule" } else { "check tiles" }, verdict),
                 Question::Examine(..) => unreachable!(),
             };

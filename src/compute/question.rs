@@ -9,12 +9,11 @@ use super::trial::{Trial, Verdict};
 use crate::device::Target;
 use crate::error::{ErrorKind, Result};
 use crate::families::{Architecture, Spec};
-use crate::gpu::tiling::{Class, Tile};
 use crate::gpu::{self, Gpu, Kernels, Path, Selection};
 use crate::net::engine::Optimizer;
 
 /// How long the search for tiles may go on starting new measurements.
-const TILE_BUDGET: Duration = Duration::from_secs(3);
+const TILE_BUDGET: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Job {
@@ -27,7 +26,7 @@ pub enum Job {
 pub enum Question {
     /// How fast is the path on typical layers, and is it right on them?
     Speed(Path),
-    /// Which tiles beat the profile's?
+    /// Which tiles beat the profile's, and how many repeats pay with them?
     Tiles(Path),
     /// Do these kernels do the job on this model as the CPU does?
     Check(Selection, Spec, Job),
@@ -39,7 +38,7 @@ pub enum Question {
 pub enum Answer {
     /// In FLOP/s.
     Speed(f64),
-    Tiles(Vec<(Class, Tile)>),
+    Tiles(Selection),
     /// The comparison that came nearest to its limit, and where timed, the seconds on the GPU and on the CPU.
     Passed(String, Option<[f64; 2]>),
     /// What went wrong.
@@ -69,7 +68,7 @@ impl Question {
     fn work_out(&self, gpu: &Gpu) -> Result<Answer> {
         match self {
             Self::Speed(path) => gpu::speed(&Kernels::by_rule(gpu, *path)?).map(Answer::Speed),
-            Self::Tiles(path) => gpu::fastest_tiles(&Kernels::by_rule(gpu, *path)?, TILE_BUDGET).map(Answer::Tiles),
+            Self::Tiles(path) => gpu::fastest_selection(&Kernels::by_rule(gpu, *path)?, TILE_BUDGET).map(Answer::Tiles),
             Self::Check(selection, spec, job) => {
                 let (kernels, model) = (Kernels::new(gpu, selection, None)?, Architecture::build(spec, "the model")?);
                 let trial = Trial::new(&model);

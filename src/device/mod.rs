@@ -16,7 +16,7 @@ pub use profile::{MatrixUnits, Profile, Vendor};
 pub use saved::Saved;
 pub use target::{Address, Spirv, Target};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use choice::{Choice, Listed};
 
 /// What `--device` and `--api` ask for.
@@ -48,9 +48,16 @@ fn packed_f16() -> Result<Option<bool>> {
         "" => Ok(None),
         "0" => Ok(Some(false)),
         "1" => Ok(Some(true)),
-        other => {
-            Err(crate::error::Error::input(format!("YOLOTRAIN_PACKED_F16 is `{other}`; set it to 0 or 1, or unset it")))
-        }
+        other => Err(Error::input(format!("YOLOTRAIN_PACKED_F16 is `{other}`; set it to 0 or 1, or unset it"))),
+    }
+}
+
+fn repeats() -> Result<Option<usize>> {
+    match std::env::var_os("YOLOTRAIN_REPEATS").unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(None),
+        text => text.parse::<u8>().map(|count| Some(count.into())).map_err(|_| {
+            Error::input(format!("YOLOTRAIN_REPEATS is `{text}`; set it to a whole number from 0 to 255, or unset it"))
+        }),
     }
 }
 

@@ -43,6 +43,9 @@ pub struct Profile {
     /// Whether to multiply in packed f16 where there are no matrix units. None leaves it to a measurement.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub packed_f16: Option<bool>,
+    /// How often an activation may be computed instead of stored. None leaves it to a measurement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeats: Option<usize>,
     /// Only those that our kernels can use.
     pub matrix_units: Option<MatrixUnits>,
 }
@@ -88,6 +91,7 @@ pub fn examples() -> Vec<(&'static str, Profile)> {
         largest_buffer: 1 << 31,
         f16: true,
         packed_f16: None,
+        repeats: None,
         matrix_units: MatrixUnits::among(shape.into_iter(), subgroups),
     };
     vec![

@@ -61,6 +61,7 @@ impl Target {
             largest_buffer: limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min((1 << 31) - 16),
             f16: adapter.features().contains(wgpu::Features::SHADER_F16),
             packed_f16: super::packed_f16()?,
+            repeats: super::repeats()?,
             matrix_units: None,
         };
         #[cfg(target_os = "macos")]

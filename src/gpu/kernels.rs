@@ -8,7 +8,7 @@ use super::kernel::view::{At, Grid, View};
 use super::loss::Loss;
 use super::ops::conv::launch::{Output, convolve};
 use super::program::Program;
-use super::runtime::{Format, Gpu, Queue};
+use super::runtime::{Format, Gpu, Launcher, Queue};
 use super::tiling::{Class, Filter, Pass, Product, Shape, Tile, Tiles};
 use super::{inference, trainer};
 use crate::device::{Profile, Target};
@@ -63,12 +63,15 @@ pub struct Selection {
     /// What was fastest on first start, and what `bench --tune` found.
     pub measured: Vec<(Class, Tile)>,
     pub tuned: Vec<(Shape, Tile)>,
+    /// What first start found for [`Kernels::repeats`].
+    #[serde(default)]
+    pub repeats: Option<usize>,
 }
 
 impl Selection {
     /// With the device profile's tiles.
     pub fn by_rule(path: Path) -> Self {
-        Self { path, measured: Vec::new(), tuned: Vec::new() }
+        Self { path, measured: Vec::new(), tuned: Vec::new(), repeats: None }
     }
 
     /// With what `bench --tune` has saved for this device.
@@ -89,7 +92,8 @@ impl Kernels {
     /// A submission does at most `flops` of arithmetic.
     pub fn new(gpu: &Gpu, selection: &Selection, flops: Option<usize>) -> Result<Self> {
         let format = selection.path.format(gpu)?;
-        let tiles = Tiles::by_rule(format, gpu.profile).with(&selection.measured, &selection.tuned);
+        let mut tiles = Tiles::by_rule(format, gpu.profile).with(&selection.measured, &selection.tuned);
+        tiles.measured_repeats = selection.repeats;
         Ok(Self { queue: Queue::new(gpu, format, flops.unwrap_or(CAUTIOUS_FLOPS)), tiles })
     }
 
@@ -108,6 +112,11 @@ impl Kernels {
     /// Whether some convolutions multiply in packed f16.
     pub fn packs(&self) -> bool {
         self.tiles.packs()
+    }
+
+    /// How often convolutions may compute an activation as they load it, before it is better stored.
+    pub fn repeats(&self) -> usize {
+        self.tiles.repeats()
     }
 
     pub fn trainer<L: Loss + ?Sized>(
@@ -151,7 +160,8 @@ impl Kernels {
         let (left, right) = (queue.upload_activations(a)?, queue.upload_activations(&turned)?);
         let result = queue.allocate(m * n * queue.format.bytes())?;
         let (from, weights, to) = (View::dense(&left, k), At { buffer: &right, offset: 0 }, View::dense(&result, n));
-        let timing = queue.time(5, |gpu| convolve(gpu, product, tile, from, weights, to, Output::Store))?;
+        let work = |gpu: &Launcher| convolve(gpu, product, tile, from.into(), weights, to, Output::Store);
+        let timing = queue.warm_up(work).and_then(|()| queue.time(5, work))?;
         Ok((queue.read_activations(&result, m * n)?, timing.seconds))
     }
 }

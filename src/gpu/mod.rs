@@ -26,7 +26,7 @@ mod update;
 pub use kernels::{Kernels, Path, Selection, paths};
 pub use loss::Loss;
 pub use runtime::Gpu;
-pub use tune::measure::{fastest_tiles, speed};
+pub use tune::measure::{fastest_selection, speed};
 pub use tune::profile::{Cost, Layer, Profiler};
 pub use tune::search::Search;
 

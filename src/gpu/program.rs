@@ -40,7 +40,7 @@ impl Program {
 
     fn new(graph: &Graph, tiles: Tiles, frozen: &[usize], fill: impl FnOnce(&mut Plan) -> Vec<Output>) -> Self {
         let layout = Layout::new(graph, tiles.format.lanes(), frozen);
-        let mut plan = Plan::new(graph, &layout, tiles.format);
+        let mut plan = Plan::new(graph, &layout, &tiles);
         let outputs = fill(&mut plan);
         let Plan { steps, setup, tensors, constants, completions, .. } = plan;
         let slots = Slots::assign(&steps, &tensors, &Vec::from_iter(outputs.iter().map(|it| it.logits)), &tiles);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::compile::{Output, Plan};
+use super::compile::{Output, Phase, Plan, Step};
 use super::kernel::check::ODD;
 use super::kernel::view::Grid;
 use super::ops::conv::check::ConvCase;
@@ -10,7 +10,7 @@ use super::program::Program;
 use super::runtime::Format;
 use super::tiling::{Filter, Pass, Shape, Tile, Tiles};
 use super::*;
-use crate::device::Kind;
+use crate::device::{Kind, Profile};
 use crate::net::builder::{Builder, Name};
 use crate::net::chains::Fusions;
 use crate::net::engine::EngineSettings;
@@ -76,6 +76,31 @@ fn frozen_layers_have_no_backward_steps_and_free_their_memory() {
     let bytes =
         |program: &Program| program.working_bytes(Grid { batch: 16, height: 640, width: 640 }, 0).iter().sum::<usize>();
     assert!(bytes(&frozen) < bytes(&whole) * 3 / 4);
+}
+
+#[test]
+fn passes_are_left_to_convolutions_as_far_as_the_device_can_afford_the_repeats() {
+    // The elementwise passes forward and backward, over convolutions whose inputs are loaded 2 times, and then 18.
+    let passes = |fusions, repeats| {
+        let (mut net, mut x) = (Builder::new(fusions), 0);
+        for (layer, kernel) in [1, 1, 3].into_iter().enumerate() {
+            x = net.conv(&Name::layer(layer), x, 64, Window::new(kernel, 1)).unwrap();
+            x = net.norm(&Name::layer(layer).child("bn"), x, false).unwrap();
+        }
+        net.graph.outputs.push(x);
+        let profile = Profile { repeats: Some(repeats), ..crate::device::profile::examples()[0].1 };
+        let tiles = Tiles::by_rule(Format::offered(&profile)[0], profile);
+        let steps = Program::training::<NoLoss>(&net.graph, tiles, &EngineSettings::new(NoLoss.into())).steps;
+        let is_pass = |step: &&Step| step.places.len() > 1 && step.places.iter().all(|place| place.columns == 64);
+        [Phase::NormForward, Phase::NormBackward]
+            .map(|phase| steps.iter().filter(is_pass).filter(|it| it.phase == phase).count())
+    };
+    assert_eq!(
+        [0, 2, 3, 17, 18, 23].map(|repeats| passes(Fusions::ALL, repeats)),
+        [[3, 3], [2, 2], [2, 1], [2, 1], [1, 1], [1, 0]]
+    );
+    let without = |name| passes(Fusions::without(name).unwrap(), 23);
+    assert_eq!(["activations", "gradients"].map(without), [[3, 0], [1, 3]]);
 }
 
 #[test]

@@ -21,6 +21,10 @@ pub struct Fusions {
     pub in_place: bool,
     /// On a GPU, a data gradient also takes the sums that the BatchNorm before its convolution needs.
     pub sums: bool,
+    /// On a GPU, convolutions apply the BatchNorm and activation before them as they load their input.
+    pub activations: bool,
+    /// On a GPU, a weight gradient goes back through the activation and BatchNorm after its convolution as it loads.
+    pub gradients: bool,
     /// On a GPU, launches that do not depend on each other run side by side.
     pub overlap: bool,
     /// On a GPU, inference drops the cells that can give no result before it reads its outputs back.
@@ -28,10 +32,28 @@ pub struct Fusions {
 }
 
 impl Fusions {
-    pub const ALL: Self =
-        Self { chains: true, siblings: true, stem: true, in_place: true, sums: true, overlap: true, gate: true };
-    pub const NONE: Self =
-        Self { chains: false, siblings: false, stem: false, in_place: false, sums: false, overlap: false, gate: false };
+    pub const ALL: Self = Self {
+        chains: true,
+        siblings: true,
+        stem: true,
+        in_place: true,
+        sums: true,
+        activations: true,
+        gradients: true,
+        overlap: true,
+        gate: true,
+    };
+    pub const NONE: Self = Self {
+        chains: false,
+        siblings: false,
+        stem: false,
+        in_place: false,
+        sums: false,
+        activations: false,
+        gradients: false,
+        overlap: false,
+        gate: false,
+    };
 
     /// All but those that the environment variable lists.
     pub fn allowed() -> Result<Self> {
@@ -48,10 +70,13 @@ impl Fusions {
                 "stem" => fusions.stem = false,
                 "in_place" => fusions.in_place = false,
                 "sums" => fusions.sums = false,
+                "activations" => fusions.activations = false,
+                "gradients" => fusions.gradients = false,
                 "overlap" => fusions.overlap = false,
                 "gate" => fusions.gate = false,
                 _ => {
-                    let cure = "use all, or some of chains,siblings,stem,in_place,sums,overlap,gate";
+                    let cure =
+                        "use all, or some of chains,siblings,stem,in_place,sums,activations,gradients,overlap,gate";
                     return Err(Error::input(format!("{VARIABLE} has `{name}`; {cure}")));
                 }
             }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::devices::adapter;
-use crate::harness::Scratch;
+use crate::harness::{Outcome, Scratch};
 
 const SMALL: [&str; 7] = ["bench", "--cfg", "one.yaml", "--imgsz", "64", "--batch-size", "1"];
 
@@ -47,4 +47,18 @@ fn tuning_saves_the_fastest_tiles_and_later_runs_use_them() {
     }
     let phases = later["phases"].as_array().unwrap().iter().filter(|phase| phase["name"] != "update");
     assert_eq!(phases.map(|phase| phase["launches"].as_u64().unwrap()).sum::<u64>(), later["step"]["launches"]);
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn more_repeats_move_fewer_bytes_and_a_setting_that_is_no_number_is_refused() {
+    let scratch = with_model();
+    let index = adapter(&scratch, "adapter", |_| true)["index"].to_string();
+    let arguments = [&SMALL[..], &["--device", &index, "--no-amp", "--only", "step", "--json"]].concat();
+    let run = |repeats: &str| Outcome::of(scratch.command(&arguments).env("YOLOTRAIN_REPEATS", repeats));
+    let [few, many] =
+        ["0", "18"].map(|it| serde_json::from_str::<Value>(&run(it).succeeded().stdout).unwrap()["step"].take());
+    assert_eq!([&few["repeats"], &many["repeats"]], [0, 18]);
+    assert!(many["bytes_moved"].as_u64().unwrap() < few["bytes_moved"].as_u64().unwrap());
+    run("-1").failed(2, &["YOLOTRAIN_REPEATS is `-1`", "0 to 255"]);
 }

@@ -82,12 +82,14 @@ fn assert_passes_the_check(model: &Architecture, kernels: &Kernels, optimizers: 
 
 #[test]
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
-fn odd_models_pass_the_check_on_every_path_and_with_every_fusion_off() {
+fn odd_models_pass_the_check_on_every_path_and_with_the_most_and_the_least_fusion() {
     let gpu = test_gpu();
     for mut model in odd_models() {
         for path in gpu::paths(&gpu.profile, true, true) {
             assert_passes_the_check(&model, &Kernels::by_rule(&gpu, path).unwrap(), &[Optimizer::MuSgd]);
         }
+        let eager = Selection { repeats: Some(100), ..Selection::by_rule(SINGLE) };
+        assert_passes_the_check(&model, &Kernels::new(&gpu, &eager, None).unwrap(), &[]);
         model.graph.fusions = Fusions::NONE;
         assert_passes_the_check(&model, &Kernels::by_rule(&gpu, SINGLE).unwrap(), &[]);
     }

@@ -54,6 +54,9 @@ pub struct StepLine {
     /// With the upload of each batch and an update after it.
     pub images_per_second: f64,
     pub memory_bytes: u64,
+    pub bytes_moved: usize,
+    /// How often an activation may be computed instead of stored.
+    pub repeats: usize,
 }
 
 #[derive(Serialize)]
@@ -164,10 +167,15 @@ impl fmt::Display for Report {
             heading(f, "Phases")?;
             self.phases.iter().try_for_each(|phase| writeln!(f, "{phase}"))?;
         }
-        if let Some(StepLine { line, images_per_second, memory_bytes }) = &self.step {
+        if let Some(StepLine { line, images_per_second, memory_bytes, bytes_moved, repeats }) = &self.step {
             heading(f, "Step")?;
             writeln!(f, "{line}\n\nWith uploads and updates: {images_per_second:.1} images/s")?;
             writeln!(f, "GPU memory: {}", memory(*memory_bytes))?;
+            let gigabytes = *bytes_moved as f64 / 1e9;
+            writeln!(
+                f,
+                "A step moves {gigabytes:.2} GB, and computes an activation up to {repeats} times to avoid storing it"
+            )?;
         }
         if let Some(ms) = self.burn_step_ms {
             writeln!(f, "\nBaseline: Burn's own kernels take {ms:.1} ms a step, in f32")?;

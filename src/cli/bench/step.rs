@@ -50,6 +50,8 @@ pub fn measure(args: &Args, card: &Card, model: &Architecture, report: &mut Repo
             line: Line::new("forward, loss and backward", cost, whole),
             images_per_second: report.batch_size as f64 / pace,
             memory_bytes: profiler.memory(),
+            bytes_moved: cost.bytes,
+            repeats: kernels.repeats(),
         });
     }
     if args.wants(Part::Layers) {

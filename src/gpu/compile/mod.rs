@@ -16,4 +16,4 @@ pub use packing::Packing;
 pub use plan::{Output, Plan};
 pub use slots::Slots;
 pub use step::{Phase, Step};
-pub use tensor::{Extent, Partial, Place, Tensor};
+pub use tensor::{Columns, Extent, Partial, Place, Tensor};

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::layout::{Layout, Offset};
-use super::{Extent, Partial, Place, Step, Tensor};
+use super::{Columns, Extent, Partial, Place, Step, Tensor};
 use crate::gpu::runtime::Format;
+use crate::gpu::tiling::Tiles;
 use crate::net::graph::{Graph, NodeId};
 
 /// One output of the graph, in a tensor of its own.
@@ -19,6 +20,7 @@ pub struct Output {
 pub struct Plan<'a> {
     pub graph: &'a Graph,
     pub layout: &'a Layout,
+    pub tiles: &'a Tiles,
     pub format: Format,
     pub training: bool,
     pub frozen_statistics: bool,
@@ -31,6 +33,8 @@ pub struct Plan<'a> {
     pub values: Vec<Option<Place>>,
     pub kept: Vec<Option<Place>>,
     pub gradients: Vec<Option<Place>>,
+    /// By node, if its output is never written, what its readers compute it from.
+    pub deferred: Vec<Option<Columns>>,
     /// By node, whether its gradient would reach a trained parameter.
     pub learns: Vec<bool>,
     /// After so many steps, the gradients of the convolution weights are complete from this offset on.
@@ -38,12 +42,13 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(graph: &'a Graph, layout: &'a Layout, format: Format) -> Self {
+    pub fn new(graph: &'a Graph, layout: &'a Layout, tiles: &'a Tiles) -> Self {
         let nothing = vec![None; graph.nodes.len()];
         Self {
             graph,
             layout,
-            format,
+            tiles,
+            format: tiles.format,
             training: false,
             frozen_statistics: false,
             steps: Vec::new(),
@@ -53,6 +58,7 @@ impl<'a> Plan<'a> {
             values: nothing.clone(),
             kept: nothing.clone(),
             gradients: nothing,
+            deferred: vec![None; graph.nodes.len()],
             learns: vec![false; graph.nodes.len()],
             completions: Vec::new(),
         }

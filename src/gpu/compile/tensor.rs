@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::gpu::kernel::view::Grid;
 use crate::gpu::tiling::Tiles;
+use crate::net::activation::Activation;
 
 /// All that the size of a tensor or of a launch may depend on.
 #[derive(Clone, Copy)]
@@ -65,6 +66,15 @@ impl Place {
     fn end(self) -> usize {
         self.offset + self.columns
     }
+}
+
+/// Some columns of a convolution's output `z`, with what is applied to them.
+#[derive(Clone, Copy)]
+pub struct Columns {
+    pub z: Place,
+    /// The offset in the buffer of coefficients.
+    pub coefficients: usize,
+    pub activation: Activation,
 }
 
 /// Rows of `width` floats that are still to be added up.

@@ -75,7 +75,27 @@ pub struct Runs<'a>(&'a Buffer, Vec<Region>);
 
 impl<'a> Runs<'a> {
     pub fn new(buffer: &'a Buffer, offsets: impl IntoIterator<Item = usize>, length: usize) -> Self {
-        Self(buffer, offsets.into_iter().map(|offset| Region { offset, pitch: usize::MAX, columns: length }).collect())
+        Self::of(buffer, offsets.into_iter().map(|offset| (offset, length)))
+    }
+
+    /// With `more` of the same buffer. If there are none so far, it may be another.
+    pub fn and(self, more: Option<Self>) -> Self {
+        match more {
+            Some(Self(buffer, more)) => Self(buffer, [self.1, more].concat()),
+            None => self,
+        }
+    }
+
+    /// Each with its own length.
+    pub fn of(buffer: &'a Buffer, runs: impl IntoIterator<Item = (usize, usize)>) -> Self {
+        Self(buffer, runs.into_iter().map(|(offset, columns)| Region { offset, pitch: usize::MAX, columns }).collect())
+    }
+}
+
+/// The argument of a kernel that may have no use for it.
+impl<Used: Touched> Touched for Result<Used, Runs<'_>> {
+    fn touched(&self) -> (&Buffer, Option<Vec<Region>>) {
+        self.as_ref().map_or_else(Runs::touched, Used::touched)
     }
 }
 

@@ -3,6 +3,7 @@
 
 pub mod attention;
 pub mod conv;
+mod deferral;
 pub mod depthwise;
 pub mod input;
 pub mod norm;
@@ -128,17 +129,33 @@ fn bundle_backward(plan: &mut Plan, first: NodeId, bundle: &Bundle, planned: &mu
         let gradient = routing::whole_gradient(plan, part.chain.output);
         return part.chain.residual.into_iter().for_each(|residual| routing::hand_on(plan, gradient, residual));
     }
+    let derives = !is_direct(plan, bundle) && deferral::derives(plan, bundle);
     let adopt: norm::Adopt = &mut |plan, gradient, columns| planned.adopt(plan, gradient, columns);
     let gradient: Place = if is_direct(plan, bundle) {
         let gradient = routing::whole_gradient(plan, part.chain.output);
         norm::parameter_gradients(plan, bundle, part, gradient, None, adopt);
         gradient
     } else {
-        norm::backward(plan, bundle, z, adopt);
-        z
+        let gradients = norm::sum_gradients(plan, bundle, z, adopt);
+        let gradient = match bundle.body {
+            Body::Dense(filter) if derives => conv::deriving_weight_gradient(plan, bundle, filter, z, &gradients),
+            Body::Dense(_) | Body::Depthwise { .. } | Body::None => {
+                norm::backward(plan, bundle, z, &gradients);
+                z
+            }
+        };
+        // Only a bundle of one part has a residual.
+        part.chain.residual.into_iter().for_each(|residual| routing::hand_on(plan, gradients[0], residual));
+        gradient
     };
     match bundle.body {
-        Body::Dense(filter) => conv::backward(plan, bundle, filter, gradient, planned),
+        Body::Dense(filter) => {
+            // This comes first, or its result would take the input's buffer and so have to wait for the weight gradient.
+            conv::data_gradient(plan, bundle, filter, gradient, planned);
+            if bundle.trained && !derives {
+                conv::plain_weight_gradient(plan, bundle, filter, gradient);
+            }
+        }
         Body::Depthwise { kernel } => depthwise::backward(plan, bundle, kernel, gradient),
         Body::None => routing::hand_on(plan, gradient, bundle.input),
     }

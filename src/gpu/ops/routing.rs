@@ -5,7 +5,7 @@ use crate::gpu::compile::{Place, Plan};
 use crate::net::graph::{NodeId, Op};
 
 /// A concatenation's inputs, each with its columns of `whole`.
-fn members(plan: &Plan, concat: NodeId, whole: Place) -> Vec<(NodeId, Place)> {
+pub fn members(plan: &Plan, concat: NodeId, whole: Place) -> Vec<(NodeId, Place)> {
     let mut end = 0;
     let member = |&member: &NodeId| {
         let width = plan.layout.channels[member].width;
@@ -44,7 +44,7 @@ pub fn place_values(plan: &mut Plan) {
 
 pub fn concat(plan: &mut Plan, id: NodeId) {
     for (member, part) in members(plan, id, plan.value(id)) {
-        if plan.value(member) != part {
+        if plan.value(member) != part && plan.deferred[member].is_none() {
             copy(plan, plan.value(member), part, false);
         }
     }

@@ -1,11 +1,16 @@
 //! Every kernel on odd sizes, in every format that the test adapter offers.
 
 use super::conv::check::ConvCase;
+use super::conv::deferred_check;
+use super::conv::input::Source;
+use super::conv::launch::{Output, convolve};
+use super::conv::output_gradient::OutputGradient;
+use super::conv::weight_gradient::weight_gradient;
 use super::norm::check::normalisation;
 use super::{attention, depthwise, resample};
 use crate::gpu::kernel::check::{Difference, Guarded, ODD, noise};
-use crate::gpu::kernel::view::{Grid, View};
-use crate::gpu::runtime::{Format, Queue};
+use crate::gpu::kernel::view::{At, Grid, View};
+use crate::gpu::runtime::{Format, Launcher, Queue};
 use crate::gpu::tiling::{Class, Filter, Pass, Product, Tile};
 use crate::net::activation::Activation;
 use crate::net::graph::Attention;
@@ -89,6 +94,37 @@ fn a_data_gradient_with_batchnorms_sums_equals_its_twin() {
 
 #[test]
 #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn kernels_that_normalise_and_activate_as_they_load_equal_their_twins() {
+    let [pointwise, narrow, strided] = [[136, 72, 1, 1, 0], [24, 24, 1, 1, 0], [72, 136, 3, 2, 1]].map(filter);
+    let pieces: [&[bool]; 4] = [&[true], &[true, true], &[true, false], &[false, true]];
+    let others = Activation::examples().map(|activation| (narrow, activation, pieces[1]));
+    let usual = pieces.map(|pieces| (pointwise, Activation::Silu, pieces));
+    for queue in &queues() {
+        for case @ (filter, activation, pieces) in
+            usual.into_iter().chain(others).chain([(strided, Activation::Silu, pieces[0])])
+        {
+            let tiles = [Pass::Forward, Pass::WeightGradient]
+                .map(|pass| Class::of(pass, filter).tiles(queue.format, &queue.gpu.profile));
+            // The last ones are packed where any are.
+            for tiles in [[tiles[0][0], tiles[1][0]], tiles.map(|tiles| tiles[tiles.len() - 1])] {
+                assert_passes(
+                    deferred_check::convolution(queue, filter, tiles, activation, pieces).unwrap(),
+                    queue,
+                    (case, tiles),
+                );
+                if activation != Activation::Silu {
+                    break;
+                }
+            }
+        }
+        for activation in [Activation::Silu, Activation::Hardswish] {
+            assert_passes(deferred_check::shortcut(queue, 24, activation).unwrap(), queue, activation);
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
 fn normalisation_equals_its_twin() {
     let sizes = [(ODD, 8), (ODD, 264), (Grid { batch: 3, height: 37, width: 41 }, 24)];
     for queue in queues() {
@@ -156,7 +192,7 @@ fn a_saturated_value_becomes_infinite_wherever_a_gradient_or_an_activation_passe
         // A scale of 4, and otherwise coefficients that change nothing.
         let coefficients = queue.upload(&[[4.0f32, 0.0, 0.0, 1.0, 0.0, 0.0].map(|it| [it; 4]); 2]).unwrap();
         assert_eq!(coefficients.size(), 4 * 8 * COEFFICIENTS);
-        let coefficients = crate::gpu::kernel::view::At { buffer: &coefficients, offset: 0 };
+        let coefficients = At { buffer: &coefficients, offset: 0 };
         let infinite = |values: Vec<f32>| Vec::from_iter((0..values.len()).filter(|&at| !values[at].is_finite()));
         let row = |odd: f32| queue.upload_activations(&[1.0, 1.0, odd, 1.0, 1.0, 1.0, 1.0, 1.0]).unwrap();
         let [saturated, large, z, y] = [-65504.0, 30000.0, 1.0, 1.0].map(row);
@@ -171,5 +207,27 @@ fn a_saturated_value_becomes_infinite_wherever_a_gradient_or_an_activation_passe
         assert_eq!(infinite(queue.read_activations(&z, 8).unwrap()), [2]);
         queue.launch(|gpu| norm::activate(gpu, 1, applied(saturated_view), None, y_view)).unwrap();
         assert_eq!(infinite(queue.read_activations(&y, 8).unwrap()), [2]);
+
+        // And where those passes are left to other kernels.
+        let [ones, sum, output, kept] = [1.0; 4].map(row);
+        let [ones_view, sum_view, output_view, kept_view] = [&ones, &sum, &output, &kept].map(|it| View::dense(it, 8));
+        let (weights, scratch) = (queue.upload_activations(&[1.0; 64]).unwrap(), queue.allocate(1 << 16).unwrap());
+        let (total, first) = (queue.allocate(4 * 64).unwrap(), norm::Value::Deferred(applied(saturated_view)));
+        let [forward, backward] = [Pass::Forward, Pass::WeightGradient].map(|pass| {
+            let product =
+                Product { pass, filter: filter([8, 8, 1, 1, 0]), grid: Grid { batch: 1, height: 1, width: 1 } };
+            (product, Class::of(pass, product.filter).tiles(queue.format, &queue.gpu.profile)[0])
+        });
+        let gradient =
+            OutputGradient { source: large_view.into(), before: Some(applied(ones_view)), kept: Some(kept_view) };
+        let work = |gpu: &Launcher| {
+            let [weights, total] = [&weights, &total].map(|buffer| At { buffer, offset: 0 });
+            norm::activate(gpu, 1, applied(ones_view), Some(first), sum_view);
+            convolve(gpu, forward.0, forward.1, Source { first, second: None }, weights, output_view, Output::Store);
+            weight_gradient(gpu, backward.0, backward.1, ones_view.into(), gradient, &scratch, total);
+        };
+        queue.launch(work).unwrap();
+        let found = [&sum, &output, &kept].map(|it| infinite(queue.read_activations(it, 8).unwrap()));
+        assert_eq!(found, [vec![2], (0..8).collect(), vec![2]]);
     }
 }

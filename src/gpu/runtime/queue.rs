@@ -112,6 +112,18 @@ impl Queue {
         self.collect(work).iter().map(line).collect()
     }
 
+    /// Repeats `work` until the GPU is at its full clock, which it lowers while it waits for a compiler or the CPU.
+    pub fn warm_up(&self, work: impl Fn(&Launcher)) -> Result<()> {
+        /// An idle H200 falls to a sixth of its clock, and is back after 0.4 s of work.
+        const WARM_UP: Duration = Duration::from_millis(500);
+        self.compile(&work)?;
+        let began = Instant::now();
+        while !self.gpu.is_software() && began.elapsed() < WARM_UP {
+            self.time(3, &work)?;
+        }
+        Ok(())
+    }
+
     /// Times `work` by the wall clock. Short work is repeated, so that the wait for the device counts for little.
     pub fn time(&self, samples: usize, work: impl Fn(&Launcher)) -> Result<Timing> {
         const SHORTEST: Duration = Duration::from_millis(5);

@@ -17,6 +17,9 @@ pub struct Block {
     pub start: usize,
     /// In shared memory its columns become lines of `pitch` vectors. Each thread then loads runs of four rows.
     pub turned: bool,
+    /// A load outside the matrix is skipped. Otherwise it reads something, and that is cleared later. Around a skipped
+    /// load of f16, NVIDIA's compiler waits for the result at once, which costs a packed tile up to a quarter of its speed.
+    pub branches: bool,
 }
 
 impl Block {
@@ -95,7 +98,7 @@ impl Blocking {
             let loads = rows.div_ceil(sweep).next_multiple_of(if turned { 4 } else { 1 });
             // Lines that are read together are skewed across the banks by 16 bytes.
             let pitch = if packed { k / 4 + 2 } else { columns + usize::from(matrix) };
-            Block { rows, columns, pitch, sweep, loads, start, turned }
+            Block { rows, columns, pitch, sweep, loads, start, turned, branches: !packed }
         };
         let left = if transposed { block(k, m, 0, true) } else { block(m, k, 0, false) };
         let right = block(k, n, left.end(), true);

@@ -20,6 +20,9 @@ use crate::files::{atomic, folders};
 use crate::gpu::kernel::view::Grid;
 use crate::gpu::runtime::Format;
 
+/// By the data sheets of ordinary GPUs, writing a value and reading it back costs at least so many SiLUs.
+const USUAL_REPEATS: usize = 6;
+
 /// One product of one convolution, on any batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Shape {
@@ -40,12 +43,13 @@ pub struct Tiles {
     pub format: Format,
     profile: Profile,
     pub measured: BTreeMap<Class, Tile>,
+    pub measured_repeats: Option<usize>,
     pub saved: BTreeMap<Shape, Tile>,
 }
 
 impl Tiles {
     pub fn by_rule(format: Format, profile: Profile) -> Self {
-        Self { format, profile, measured: BTreeMap::new(), saved: BTreeMap::new() }
+        Self { format, profile, measured: BTreeMap::new(), measured_repeats: None, saved: BTreeMap::new() }
     }
 
     /// The file for a device and driver.
@@ -75,6 +79,11 @@ impl Tiles {
 
     pub fn candidates(&self, pass: Pass) -> Vec<Tile> {
         Tile::candidates(self.format, pass, &self.profile)
+    }
+
+    /// How often kernels may compute an activation as they load it, before it is better stored.
+    pub fn repeats(&self) -> usize {
+        self.profile.repeats.or(self.measured_repeats).unwrap_or(USUAL_REPEATS)
     }
 
     pub fn packs(&self) -> bool {

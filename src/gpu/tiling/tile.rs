@@ -206,13 +206,15 @@ impl Class {
     fn packed_tile(self, profile: &Profile) -> Option<Tile> {
         let has_registers = matches!(profile.vendor, Vendor::Nvidia | Vendor::Amd);
         let tile = match (has_registers, self.weights, self.size) {
-            (_, false, Size::Narrow) => packed(128, 32, 32, 4, 4),
-            (_, true, Size::Narrow) => packed(64, 32, 32, 4, 4),
-            (true, false, Size::Deep) => packed(64, 64, 64, 8, 4),
-            (true, _, _) => packed(64, 64, 32, 8, 4),
+            (_, false, Size::Narrow) | (false, true, Size::Narrow) => packed(64, 32, 32, 4, 4),
+            (true, true, Size::Narrow) => packed(64, 32, 64, 4, 4),
+            (true, true, Size::Middle | Size::Wide) => packed(64, 64, 64, 4, 4),
+            (true, _, _) => packed(64, 64, 64, 8, 4),
             (false, _, _) => packed(64, 64, 32, 4, 4),
         };
-        let workgroups = if self.weights { 8 * round_cores(profile) } else { 0 };
+        // A thousand threads for each core.
+        let per_core = if self.weights { 1024 * tile.sub_m * tile.sub_n / (tile.m * tile.n) } else { 0 };
+        let workgroups = per_core * round_cores(profile);
         (profile.vendor != Vendor::Intel).then_some(Tile { workgroups, ..tile })
     }
 }

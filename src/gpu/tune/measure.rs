@@ -1,126 +1,26 @@
-//! What is measured when a device is first used: how fast each path runs typical layers, and with which tiles.
+//! What is measured when a device is first used: how fast each path runs typical layers, with which tiles, and what
+//! computing an activation costs beside storing it.
 
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result};
-use crate::gpu::Kernels;
+use super::typical::{LAYERS, compile, operands, product, rows_to_time, tiles, time, warm_up};
+use super::vet::{check, overflow_probes};
+use crate::error::Result;
+use crate::gpu::compile::layout::COEFFICIENTS;
 use crate::gpu::kernel::check::noise;
-use crate::gpu::kernel::view::{At, Grid, View};
-use crate::gpu::ops::conv::check::ConvCase;
+use crate::gpu::kernel::view::{At, View};
+use crate::gpu::ops::conv::input::Source;
 use crate::gpu::ops::conv::launch::{Output, convolve};
-use crate::gpu::ops::conv::weight_gradient::{scratch_floats, weight_gradient};
-use crate::gpu::runtime::{Buffer, Launcher, Queue};
-use crate::gpu::tiling::{Class, Filter, Pass, Product, Tile};
+use crate::gpu::ops::norm::kernels::{Applied, Value, activate};
+use crate::gpu::runtime::{Launcher, Queue};
+use crate::gpu::tiling::{Class, Filter, Pass, Product, Shape, Tile};
+use crate::gpu::{Kernels, Selection};
+use crate::net::activation::Activation;
 
-/// A layer of each class in a small detector: channels, kernel size, and the side of its output at 640 pixels.
-const LAYERS: [[usize; 3]; 4] = [[64, 3, 80], [128, 3, 40], [256, 1, 40], [32, 3, 160]];
-/// The rows of a layer 20 wide in a batch of 16. A slow GPU is timed on fewer.
-const MOST_ROWS: usize = 16 * 20;
-/// Layers grow until one takes this long.
-const LONG_ENOUGH: f64 = 0.004;
-const SUBMISSION_SECONDS: f64 = 0.02;
 /// Another tile must take no more than this share of the profile's time, so that noise does not decide.
 const CLEAR_WIN: f64 = 0.9;
-
-fn product(pass: Pass, [channels, kernel, side]: [usize; 3], rows: usize) -> Product {
-    let filter = Filter { inputs: channels, outputs: channels, kernel, stride: 1, pad: kernel / 2 };
-    Product { pass, filter, grid: Grid { batch: 1, height: rows * side / 20, width: side } }
-}
-
-fn tiles(queue: &Queue, product: Product) -> Vec<Tile> {
-    Class::of(product.pass, product.filter).tiles(queue.format, &queue.gpu.profile)
-}
-
-fn launch(gpu: &Launcher, product: Product, tile: Tile, [x, y, weights, scratch]: [&Buffer; 4]) {
-    let (x, y) = (View::dense(x, product.filter.inputs), View::dense(y, product.filter.outputs));
-    let weights = At { buffer: weights, offset: 0 };
-    match product.pass {
-        Pass::Forward => convolve(gpu, product, tile, x, weights, y, Output::Store),
-        Pass::DataGradient => convolve(gpu, product, tile, y, weights, x, Output::Store),
-        Pass::WeightGradient => weight_gradient(gpu, product, tile, x, y, scratch, weights),
-    }
-}
-
-/// Compiles the kernels of these products side by side.
-pub fn compile(queue: &Queue, products: &[(Product, Tile)]) -> Result<()> {
-    let unused = [queue.allocate(0)?, queue.allocate(0)?, queue.allocate(0)?, queue.allocate(0)?];
-    queue.compile(|gpu| products.iter().for_each(|&(product, tile)| launch(gpu, product, tile, unused.each_ref())))
-}
-
-/// The seconds that the product takes with each tile.
-fn time(queue: &Queue, product: Product, tiles: &[Tile]) -> Result<Vec<f64>> {
-    // Zeros would be multiplied faster than real data. A short run of noise, repeated, is quick to make.
-    let run: Vec<u8> = match queue.format.bytes() {
-        2 => noise(0, 1021).into_iter().flat_map(|value| half::f16::from_f32(value).to_le_bytes()).collect(),
-        _ => noise(0, 1021).into_iter().flat_map(f32::to_le_bytes).collect(),
-    };
-    let filled = |values: usize| queue.upload(&run.repeat(values.div_ceil(1021)));
-    let Product { filter, grid, .. } = product;
-    let (x, y) = (filled(grid.pixels() * filter.inputs)?, filled(grid.pixels() * filter.outputs)?);
-    // The weight gradient's total is f32.
-    let weights = filled(2 * filter.weights())?;
-    let seconds = |&tile: &Tile| {
-        let floats = if product.pass == Pass::WeightGradient { scratch_floats(product, tile) } else { 0 };
-        let scratch = queue.allocate(4 * floats)?;
-        Ok(queue.time(3, |gpu| launch(gpu, product, tile, [&x, &y, &weights, &scratch]))?.fastest)
-    };
-    tiles.iter().map(seconds).collect()
-}
-
-fn check(queue: &Queue, product: Product, tile: Tile) -> Result<()> {
-    let difference =
-        ConvCase::new(product.filter, Grid { batch: 1, height: 9, width: 15 }).difference(queue, product.pass, tile)?;
-    if difference.passed() {
-        return if tile.packed { check_overflow(queue, product.pass, tile) } else { Ok(()) };
-    }
-    Err(Error::failed(format!("a convolution differs from the CPU's by {:.1e}, with tile {tile}", difference.error)))
-}
-
-/// A sum in f16 that stopped at its largest number, and did not become infinite, would be wrong without a sign.
-fn check_overflow(queue: &Queue, pass: Pass, tile: Tile) -> Result<()> {
-    let sum = overflowing_sum(queue, pass, tile)?;
-    match sum.is_finite() && sum != 0.0 {
-        true => Err(Error::failed(format!("an overflow in f16 stays finite, with tile {tile}"))),
-        false => Ok(()),
-    }
-}
-
-/// A sum that is zero, but whose first half is too large for f16.
-fn overflowing_sum(queue: &Queue, pass: Pass, tile: Tile) -> Result<f32> {
-    const SIDE: usize = 32;
-    let filter = Filter { inputs: SIDE, outputs: SIDE, kernel: 1, stride: 1, pad: 0 };
-    let product = Product { pass, filter, grid: Grid { batch: 1, height: 1, width: SIDE } };
-    let signed =
-        |sign: fn(usize) -> bool| Vec::from_iter((0..SIDE * SIDE).map(|at| if sign(at) { 200.0 } else { -200.0 }));
-    let (same, halves) = (signed(|_| true), signed(|at| at < SIDE * SIDE / 2));
-    let (x, y) = (queue.upload_activations(&same)?, queue.upload_activations(&halves)?);
-    let found = if pass == Pass::WeightGradient {
-        let (total, scratch) =
-            (queue.upload(&[0.0f32; SIDE * SIDE])?, queue.allocate(4 * scratch_floats(product, tile))?);
-        queue.launch(|gpu| launch(gpu, product, tile, [&x, &y, &total, &scratch]))?;
-        queue.read::<f32>(&total, 1)?
-    } else {
-        let result = queue.allocate(2 * SIDE * SIDE)?;
-        queue.launch(|gpu| launch(gpu, product, tile, [&x, &result, &y, &y]))?;
-        queue.read_activations(&result, 1)?
-    };
-    Ok(found[0])
-}
-
-/// The rows at which timing is cheap, and yet the GPU is full if it is fast. Also a queue that does not cut such
-/// products into the small submissions that an unknown GPU gets.
-fn rows_to_time(queue: &Queue) -> Result<(usize, Queue)> {
-    let mut rows = MOST_ROWS / 256;
-    loop {
-        let product = product(Pass::Forward, LAYERS[0], rows);
-        let seconds = time(queue, product, &tiles(queue, product)[..1])?[0];
-        if seconds > LONG_ENOUGH || rows == MOST_ROWS {
-            let flops = product.flops() as f64 * (SUBMISSION_SECONDS / seconds).max(1.0);
-            return Ok((rows, Queue::new(&queue.gpu, queue.format, flops as usize)));
-        }
-        rows = (rows * 7).min(MOST_ROWS);
-    }
-}
+/// Those of a 3x3 convolution and its weight gradient. More would save few bytes.
+const MOST_REPEATS: usize = 18;
 
 /// The FLOP/s of a training step's three products on two typical layers. Fails if one of them is wrong.
 pub fn speed(kernels: &Kernels) -> Result<f64> {
@@ -131,10 +31,11 @@ pub fn speed(kernels: &Kernels) -> Result<f64> {
             .flat_map(|&layer| [Pass::Forward, Pass::WeightGradient].map(|it| product(it, layer, rows)));
         Vec::from_iter(all.map(|product| (product, tiles(queue, product)[0])))
     };
-    compile(queue, &products(1))?;
+    compile(queue, &[products(1), overflow_probes(&products(1))].concat())?;
     products(1).into_iter().try_for_each(|(product, tile)| check(queue, product, tile))?;
     let (mut flops, mut seconds) = (0.0, 0.0);
     let (rows, queue) = &rows_to_time(queue)?;
+    warm_up(queue, *rows)?;
     for (product, tile) in products(*rows) {
         // The data gradient runs the forward pass's kernel.
         let times = if product.pass == Pass::Forward { 2.0 } else { 1.0 };
@@ -144,48 +45,81 @@ pub fn speed(kernels: &Kernels) -> Result<f64> {
     Ok(flops / seconds)
 }
 
-/// The classes of layers on which another tile clearly beats the profile's and is right. Those that `budget` does not
-/// reach keep the profile's.
-pub fn fastest_tiles(kernels: &Kernels, budget: Duration) -> Result<Vec<(Class, Tile)>> {
-    let began = Instant::now();
-    let (rows, ref queue) = rows_to_time(&kernels.queue)?;
+/// The fastest tiles that can be found within `budget`, and the repeats that pay with them.
+pub fn fastest_selection(kernels: &Kernels, budget: Duration) -> Result<Selection> {
+    let deadline = Instant::now() + budget;
+    let (rows, queue) = &rows_to_time(&kernels.queue)?;
+    let measured = fastest_tiles(queue, *rows, deadline)?;
+    let narrow = product(Pass::Forward, LAYERS[3], *rows);
+    let tile =
+        kernels.tiles.clone().with(&measured, &[]).of(Shape { pass: narrow.pass, filter: narrow.filter, stride: 1 });
+    let repeats = Some(repeats_that_pay(queue, *rows, narrow, tile)?);
+    Ok(Selection { measured, repeats, ..Selection::by_rule(kernels.path()) })
+}
+
+/// How often the convolution could compute each value of its input, in the time of a pass that stores them.
+fn repeats_that_pay(queue: &Queue, rows: usize, product: Product, tile: Tile) -> Result<usize> {
+    let Product { filter: filter @ Filter { inputs: channels, .. }, grid, .. } = product;
+    let ([z, y, weights], table) = (operands(queue, product)?, queue.upload(&noise(1, COEFFICIENTS * channels))?);
+    let [(z, weights), (y, coefficients)] = [(&z, &weights), (&y, &table)]
+        .map(|(matrix, buffer)| (View::dense(matrix, channels), At { buffer, offset: 0 }));
+    let applied = Applied { z, coefficients, activation: Activation::Silu };
+    let work = |gpu: &Launcher, input| match input {
+        Some(first) => convolve(gpu, product, tile, Source { first, second: None }, weights, y, Output::Store),
+        None => activate(gpu, grid.pixels(), applied, None, y),
+    };
+    let inputs = [Some(Value::Stored(z)), Some(Value::Deferred(applied)), None];
+    queue.compile(|gpu| inputs.into_iter().for_each(|input| work(gpu, input)))?;
+    warm_up(queue, rows)?;
+    let [stored, deferred, pass] = inputs.map(|input| queue.time(3, |gpu| work(gpu, input)).map(|it| it.fastest));
+    Ok(break_even(pass?, (deferred? - stored?) / filter.kernel.pow(2) as f64))
+}
+
+/// Takes the seconds of a pass, and those that one repeat adds to a convolution. Noise can make the latter negative.
+fn break_even(pass: f64, repeat: f64) -> usize {
+    ((pass / repeat.max(f64::MIN_POSITIVE)) as usize).min(MOST_REPEATS)
+}
+
+/// The classes of layers on which another tile clearly beats the profile's and is right. Those whose turn comes after
+/// the `deadline` keep the profile's.
+fn fastest_tiles(queue: &Queue, rows: usize, deadline: Instant) -> Result<Vec<(Class, Tile)>> {
     let mut classes = std::collections::BTreeSet::new();
     let all = LAYERS.iter().flat_map(|&layer| [Pass::Forward, Pass::WeightGradient].map(|it| product(it, layer, rows)));
     let products: Vec<_> = all.filter(|it| classes.insert(Class::of(it.pass, it.filter))).collect();
     let mut winners = Vec::new();
     // As many at a time as keep the compilers busy.
     let at_once = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2);
-    for products in products.chunks(at_once).take_while(|_| began.elapsed() < budget) {
+    for products in products.chunks(at_once).take_while(|_| Instant::now() < deadline) {
         let variants = products.iter().flat_map(|&it| tiles(queue, it).into_iter().map(move |tile| (it, tile)));
         compile(queue, &Vec::from_iter(variants))?;
+        warm_up(queue, rows)?;
         for &product in products {
             let tiles = tiles(queue, product);
             let seconds = time(queue, product, &tiles)?;
             let best = (0..tiles.len()).min_by(|&a, &b| seconds[a].total_cmp(&seconds[b])).unwrap_or(0);
-            if seconds[best] < CLEAR_WIN * seconds[0] && check(queue, product, tiles[best]).is_ok() {
-                winners.push((Class::of(product.pass, product.filter), tiles[best]));
-            }
+            winners.extend((seconds[best] < CLEAR_WIN * seconds[0]).then_some((product, tiles[best])));
         }
     }
-    Ok(winners)
+    compile(queue, &overflow_probes(&winners))?;
+    winners.retain(|&(product, tile)| check(queue, product, tile).is_ok());
+    Ok(winners.into_iter().map(|(product, tile)| (Class::of(product.pass, product.filter), tile)).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::runtime::Format;
-    use crate::gpu::test_gpu;
 
     #[test]
     #[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
-    fn the_probe_for_overflow_is_zero_in_f32_and_overflows_in_packed_f16() {
-        let gpu = test_gpu();
-        let queue = Queue::new(&gpu, if gpu.profile.f16 { Format::Half } else { Format::Single }, usize::MAX);
-        for pass in [Pass::Forward, Pass::WeightGradient] {
-            for tile in tiles(&queue, product(pass, LAYERS[0], 1)) {
-                let sum = overflowing_sum(&queue, pass, tile).unwrap();
-                assert!(if tile.packed { !sum.is_finite() } else { sum == 0.0 }, "{pass:?} {tile}: {sum}");
-            }
-        }
+    fn without_time_for_tiles_the_profiles_stay_and_the_repeats_are_still_measured() {
+        let (gpu, path) = (crate::gpu::test_gpu(), crate::gpu::Path { mixed: false, matrix: false });
+        let selection = fastest_selection(&Kernels::by_rule(&gpu, path).unwrap(), Duration::ZERO).unwrap();
+        assert_eq!(selection.measured, []);
+        assert_eq!(Some(Kernels::new(&gpu, &selection, None).unwrap().repeats()), selection.repeats);
+    }
+
+    #[test]
+    fn repeats_pay_until_they_cost_as_much_as_a_pass() {
+        assert_eq!([11.0, 3.0, 0.1, 0.0, -1.0].map(|repeat| break_even(10.0, repeat)), [0, 3, 18, 18, 18]);
     }
 }

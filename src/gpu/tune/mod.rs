@@ -3,3 +3,5 @@
 pub mod measure;
 pub mod profile;
 pub mod search;
+mod typical;
+mod vet;

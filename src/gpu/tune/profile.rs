@@ -89,8 +89,13 @@ impl Profiler {
         groups
     }
 
+    pub(super) fn warm_up(&self) -> Result<()> {
+        self.trainer.memory.queue.warm_up(|gpu| self.launch(gpu, &self.all_steps()))
+    }
+
     /// Forward, loss and backward.
     pub fn step(&self) -> Result<Cost> {
+        self.warm_up()?;
         self.cost(&self.trainer.memory.queue, &self.all_steps(), 21)
     }
 
@@ -123,20 +128,18 @@ impl Profiler {
 
     pub fn layers(&self) -> Result<Vec<Layer>> {
         let memory = &self.trainer.memory;
-        let mut cases = BTreeMap::new();
-        let layer = |(shape, steps): (Shape, Vec<usize>)| {
+        let (shapes, mut cases) = (self.shapes(), BTreeMap::new());
+        // The GPU would slow down during the comparisons, so they come afterwards.
+        self.warm_up()?;
+        let costs =
+            shapes.values().map(|steps| self.cost(&memory.queue.in_order(), steps, 5)).collect::<Result<Vec<_>>>()?;
+        let layer = |((shape, steps), cost): ((Shape, Vec<usize>), Cost)| {
             let tile = memory.program.tiles.of(shape);
             let case = cases.entry(shape.filter).or_insert_with(|| ConvCase::new(shape.filter, ODD));
             let difference = case.difference(&memory.queue, shape.pass, tile)?;
-            Ok(Layer {
-                product: shape.on(self.images),
-                tile,
-                count: steps.len(),
-                cost: self.cost(&memory.queue.in_order(), &steps, 5)?,
-                difference,
-            })
+            Ok(Layer { product: shape.on(self.images), tile, count: steps.len(), cost, difference })
         };
-        self.shapes().into_iter().map(layer).collect()
+        shapes.into_iter().zip(costs).map(layer).collect()
     }
 
     /// Each phase on its own, and the update last. `layers` give the convolutions' differences.
@@ -146,6 +149,8 @@ impl Profiler {
             layers.iter().filter(|it| it.product.pass == pass).map(|it| it.difference).reduce(Difference::worse)
         };
         let [forward, backward] = norm::check::normalisation(&memory.queue, ODD, 64, Activation::Silu)?;
+        let moving = resample::check(&memory.queue, ODD, 64, 5)?;
+        self.warm_up()?;
         let mut phases = Vec::new();
         for (phase, steps) in self.grouped(|step| Some(step.phase)) {
             let difference = match phase {
@@ -154,7 +159,7 @@ impl Profiler {
                 compile::Phase::WeightGradient => of_pass(Pass::WeightGradient),
                 compile::Phase::NormForward => Some(forward),
                 compile::Phase::NormBackward => Some(backward),
-                compile::Phase::Moving => Some(resample::check(&memory.queue, ODD, 64, 5)?),
+                compile::Phase::Moving => Some(moving),
                 compile::Phase::Depthwise | compile::Phase::Attention | compile::Phase::Loss => None,
             };
             phases.push(Phase {

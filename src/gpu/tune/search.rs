@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::profile::Profiler;
+use super::typical::compile;
+use super::vet::{check_overflow, overflow_probes};
 use crate::error::{ErrorKind, Result};
-use crate::gpu::compile::Phase;
 use crate::gpu::kernel::check::ODD;
 use crate::gpu::ops::conv::check::ConvCase;
-use crate::gpu::tiling::{Pass, Product, Shape, Tile, Tiles};
+use crate::gpu::tiling::{Product, Shape, Tile, Tiles};
 
 /// The tiles that ran on one shape, fastest first, with their seconds.
 pub struct Search {
@@ -21,14 +22,10 @@ impl Profiler {
     pub fn tune(&mut self, progress: &dyn Fn(usize, usize)) -> Result<(PathBuf, Vec<Search>)> {
         let (shapes, mut cases, mut searches) = (self.shapes(), BTreeMap::new(), Vec::new());
         let mut chosen = self.trainer.memory.program.tiles.clone();
-        // A GPU lowers its clock while it waits for a compiler, so compile everything first and then warm it up.
-        let products = shapes
-            .keys()
-            .flat_map(|shape| chosen.candidates(shape.pass).into_iter().map(|tile| (shape.on(self.images), tile)));
-        super::measure::compile(&self.trainer.memory.queue, &Vec::from_iter(products))?;
-        self.compile_data_gradients(&chosen)?;
+        // The GPU slows down whenever it waits, so all compiling comes before the timing, and all comparing after it.
+        self.compile_candidates(&chosen)?;
         self.trainer.retile(chosen.clone(), self.images)?;
-        self.step()?;
+        self.warm_up()?;
         for (&shape, steps) in &shapes {
             let mut trials = Vec::new();
             for tile in chosen.candidates(shape.pass) {
@@ -42,10 +39,18 @@ impl Profiler {
                 }
             }
             trials.sort_by(|a, b| a.1.total_cmp(&b.1));
+            searches.push(Search { product: shape.on(self.images), trials });
+            progress(searches.len(), shapes.len());
+        }
+        let queue = &self.trainer.memory.queue;
+        let firsts = searches.iter().filter_map(|search| Some((search.product, search.trials.first()?.0)));
+        let fastest = Vec::from_iter(firsts);
+        compile(queue, &[overflow_probes(&fastest), fastest].concat())?;
+        for (&shape, Search { trials, .. }) in shapes.keys().zip(&searches) {
             let case = cases.entry(shape.filter).or_insert_with(|| ConvCase::new(shape.filter, ODD));
-            let queue = &self.trainer.memory.queue;
             let passes = |&tile: &Tile| {
-                let passed = case.difference(queue, shape.pass, tile).is_ok_and(|difference| difference.passed());
+                let passed = case.difference(queue, shape.pass, tile).is_ok_and(|difference| difference.passed())
+                    && check_overflow(queue, shape.pass, tile).is_ok();
                 if !passed {
                     tracing::warn!("not using tile {tile} for {shape:?}: it differs from the CPU");
                 }
@@ -55,25 +60,23 @@ impl Profiler {
                 Some(tile) => chosen.saved.insert(shape, tile),
                 None => chosen.saved.remove(&shape),
             };
-            searches.push(Search { product: shape.on(self.images), trials });
-            progress(searches.len(), shapes.len());
         }
         let file = chosen.file(&self.fingerprint);
         chosen.save(&file)?;
         Ok((file, searches))
     }
 
-    /// Those that take BatchNorm's sums are kernels of their own.
-    fn compile_data_gradients(&self, chosen: &Tiles) -> Result<()> {
+    fn compile_candidates(&self, chosen: &Tiles) -> Result<()> {
         let (trainer, images) = (&self.trainer, self.images);
-        let steps = &trainer.memory.program.steps;
         trainer.memory.queue.compile(|gpu| {
-            for tile in chosen.candidates(Pass::DataGradient) {
-                let mut tiles = chosen.clone();
-                tiles.saved.extend(steps.iter().filter_map(|step| step.product).map(|shape| (shape, tile)));
-                let mut run = trainer.execution(images);
-                run.extent.tiles = &tiles;
-                steps.iter().filter(|step| step.phase == Phase::DataGradient).for_each(|step| (step.launch)(gpu, &run));
+            for (shape, steps) in self.shapes() {
+                for tile in chosen.candidates(shape.pass) {
+                    let mut tiles = chosen.clone();
+                    tiles.saved.insert(shape, tile);
+                    let mut run = trainer.execution(images);
+                    run.extent.tiles = &tiles;
+                    (trainer.memory.program.steps[steps[0]].launch)(gpu, &run);
+                }
             }
         })
     }

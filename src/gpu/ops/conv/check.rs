@@ -18,20 +18,25 @@ pub struct ConvCase {
     filter: Filter,
     grid: Grid,
     input: Vec<f32>,
-    weights: Vec<f32>,
+    pub(super) weights: Vec<f32>,
     gradient: Vec<f32>,
-    output: Vec<f32>,
+    pub(super) output: Vec<f32>,
     input_gradient: Vec<f32>,
-    weight_gradient: Vec<f32>,
+    pub(super) weight_gradient: Vec<f32>,
 }
 
 impl ConvCase {
     /// `grid` is the output's.
     pub fn new(filter: Filter, grid: Grid) -> Self {
+        let input = noise(1, grid.pixels() * filter.stride.pow(2) * filter.inputs);
+        Self::of(filter, grid, input, noise(3, grid.pixels() * filter.outputs))
+    }
+
+    /// `gradient` is the output's.
+    pub(super) fn of(filter: Filter, grid: Grid, input: Vec<f32>, gradient: Vec<f32>) -> Self {
         let Filter { inputs, outputs, kernel, stride, pad } = filter;
         let source = Grid { height: grid.height * stride, width: grid.width * stride, ..grid };
-        let (input, weights) = (noise(1, source.pixels() * inputs), noise(2, filter.weights()));
-        let gradient = noise(3, grid.pixels() * outputs);
+        let weights = noise(2, filter.weights());
         let (x, w) = (image(&input, source), tensor(&weights, [kernel, kernel, inputs, outputs]));
         let y = twin(x.clone(), w.clone().permute([3, 2, 0, 1]), Window { kernel, stride, pad });
         let (output, gradients) = differentiate(y, &gradient);
@@ -52,18 +57,21 @@ impl ConvCase {
             let master = queue.upload(&self.weights)?;
             let (scratch, total) =
                 (queue.allocate(4 * scratch_floats(product, tile))?, At { buffer: &master, offset: 0 });
-            queue.launch(|gpu| weight_gradient(gpu, product, tile, x.view(), y.view(), &scratch, total))?;
+            queue
+                .launch(|gpu| weight_gradient(gpu, product, tile, x.view().into(), y.view().into(), &scratch, total))?;
             return compare_floats(queue, &master, &added(&self.weights, &self.weight_gradient));
         }
         let [forward, mirrored] = self.copies(queue)?;
         if pass == Pass::DataGradient {
             let weights = At { buffer: &mirrored, offset: 0 };
-            queue.launch(|gpu| convolve(gpu, product, tile, y.view(), weights, x.view(), Output::Add))?;
+            queue.launch(|gpu| convolve(gpu, product, tile, y.view().into(), weights, x.view(), Output::Add))?;
             return x.compare(&added(&self.input, &self.input_gradient));
         }
         let floats = 2 * sum_rows(product, tile) * filter.outputs;
         let (sums, weights) = (queue.allocate(4 * floats)?, At { buffer: &forward, offset: 0 });
-        queue.launch(|gpu| convolve(gpu, product, tile, x.view(), weights, y.view(), Output::StoreAndSum(&sums)))?;
+        queue.launch(|gpu| {
+            convolve(gpu, product, tile, x.view().into(), weights, y.view(), Output::StoreAndSum(&sums))
+        })?;
         let [expected, found] = [self.totals(), column_sums(&queue.read(&sums, floats)?, 2 * filter.outputs)];
         Ok(y.compare(&self.output)?.worse(Difference::between(&expected, &found, queue.format)))
     }
@@ -90,7 +98,7 @@ impl ConvCase {
         let (bias, residual) = (At { buffer: &bias, offset: 8 }, has_residual.then(|| residual.view()));
         let output = Output::Finish(super::epilogue::Epilogue { bias, activation, residual });
         let (product, weights) = (Product { pass: Pass::Forward, filter, grid }, At { buffer: &weights, offset: 0 });
-        queue.launch(|gpu| convolve(gpu, product, tile, x.view(), weights, y.view(), output))?;
+        queue.launch(|gpu| convolve(gpu, product, tile, x.view().into(), weights, y.view(), output))?;
         y.compare(&expected)
     }
 
@@ -144,7 +152,7 @@ impl ConvCase {
         let floats = 2 * sum_rows(product, tile) * inputs;
         let (totals, weights) = (queue.allocate(4 * floats)?, At { buffer: &mirrored, offset: 0 });
         let output = Output::Gradient { add, norms, totals: &totals };
-        queue.launch(|gpu| convolve(gpu, product, tile, y.view(), weights, x.view(), output))?;
+        queue.launch(|gpu| convolve(gpu, product, tile, y.view().into(), weights, x.view(), output))?;
         let found = column_sums(&queue.read(&totals, floats)?, 2 * inputs);
         let [expected, found] = [expected, found].map(|sums| [&sums[..16], &sums[32..]].concat());
         Ok(x.compare(&gradient)?.worse(Difference::between(&expected, &found, queue.format)))

@@ -2,8 +2,10 @@
 
 use cubecl::prelude::*;
 
+use super::blocks::{narrow, widen};
+use super::input::STORED;
 use super::product::{Geometry, place, product};
-use super::results::{load_column, narrow, own_column, own_pixels, store, take, widen};
+use super::results::{load_column, own_column, own_pixels, store, take};
 use crate::gpu::kernel::view::{At, Four, Overflow, Quad, Rows, View, load_if};
 use crate::gpu::ops::norm::activation::activated;
 use crate::gpu::runtime::launch::numbers;
@@ -50,7 +52,7 @@ pub fn finish_kernel<P: Numeric, S: Numeric>(
     #[comptime] activation: Activation,
 ) {
     let (mut shared, place) = (Shared::<[Vector<S, Four>]>::new_slice(b.shared), place(g, b, pointwise));
-    let sums = product(from, weights, &mut shared, g, &place, b, pointwise);
+    let sums = product(from, from, biases, weights, &mut shared, g, &place, overflow, b, pointwise, comptime!(STORED));
     // Only a data gradient's pixels are spread out.
     let pixels = own_pixels(g, &place, b, true);
     let quads = comptime!(b.lanes / 4);
@@ -71,7 +73,7 @@ pub fn finish_kernel<P: Numeric, S: Numeric>(
             #[unroll]
             for quad in 0..quads {
                 let value = widen(values[i], quad, b);
-                let result = activated(value + bias[quad], widen(added[i], quad, b), activation);
+                let result = activated(value + bias[quad], activation) + widen(added[i], quad, b);
                 results[quad] = overflow.mark(result, max(value.abs(), result.abs()));
             }
             values[i] = narrow(results[0], results[comptime!(quads - 1)], b);

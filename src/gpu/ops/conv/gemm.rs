@@ -7,9 +7,9 @@ use cubecl::cmma::{self, Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
-use super::packed::{multiply_packed, stash_turned};
-use crate::gpu::kernel::view::{Four, Quad, Rows, load_if, splat};
-use crate::gpu::tiling::{Block, Blocking};
+use super::packed::multiply_packed;
+use crate::gpu::kernel::view::{Four, Quad, splat};
+use crate::gpu::tiling::Blocking;
 
 /// A sub-tile's sums. Each kind of kernel uses one of the fields.
 #[derive(CubeType)]
@@ -60,65 +60,6 @@ pub fn has_sub_tile(#[comptime] b: Blocking) -> bool {
         has = (PLANE_POS as usize) < comptime!(b.down * b.across);
     }
     has
-}
-
-/// The first row, and the column, that this thread loads of a block.
-#[cube]
-pub fn loader(#[comptime] block: Block) -> (usize, usize) {
-    (UNIT_POS as usize / block.columns, UNIT_POS as usize % block.columns)
-}
-
-/// The row of a block that is a thread's load number `i`, given its first from [`loader`].
-#[cube]
-pub fn loaded_row(first: usize, #[comptime] i: usize, #[comptime] block: Block) -> usize {
-    let run = comptime!(if block.turned { 4usize } else { 1usize });
-    first * run + comptime!(i % run + i / run * run * block.sweep)
-}
-
-/// Fetches the block of a plain matrix that starts at `first_row` and `first_column`.
-#[cube]
-#[allow(clippy::too_many_arguments)]
-pub fn fetch<P: Numeric>(
-    held: &mut Array<Vector<P, Four>>,
-    buffer: &[Vector<P, Four>],
-    rows: &Rows,
-    first_row: usize,
-    end_row: usize,
-    first_column: usize,
-    end_column: usize,
-    #[comptime] block: Block,
-) {
-    let (row, column) = loader(block);
-    #[unroll]
-    for i in 0..block.loads {
-        let row = first_row + loaded_row(row, i, block);
-        let inside = row < end_row && first_column + column < end_column;
-        held[i] = load_if(inside, buffer, rows.at(row, first_column + column));
-    }
-}
-
-/// Moves a fetched block into the stage that starts at `stage`.
-#[cube]
-pub fn stash<P: Numeric, S: Numeric>(
-    held: &Array<Vector<P, Four>>,
-    shared: &mut Shared<[Vector<S, Four>]>,
-    stage: usize,
-    #[comptime] block: Block,
-) {
-    let (row, column) = loader(block);
-    let first = stage + block.start + row * block.pitch + column;
-    if comptime!(block.turned) {
-        stash_turned(held, shared, stage, block);
-    } else if comptime!(block.sweep > block.rows) {
-        if row < block.rows {
-            shared[first] = Vector::cast_from(held[0]);
-        }
-    } else {
-        #[unroll]
-        for i in 0..block.loads {
-            shared[first + comptime!(i * block.sweep * block.pitch)] = Vector::cast_from(held[i]);
-        }
-    }
 }
 
 /// Adds the product of a stage's blocks to `sums`, and returns the stage to fill next.

@@ -3,8 +3,10 @@
 
 use cubecl::prelude::*;
 
+use super::blocks::widen;
+use super::input::STORED;
 use super::product::{Geometry, place, product};
-use super::results::{ADD, is_inside, own_column, own_pixels, share_sums, store, take, widen, write_totals};
+use super::results::{ADD, is_inside, own_column, own_pixels, share_sums, store, take, write_totals};
 use crate::gpu::compile::layout::COEFFICIENTS;
 use crate::gpu::kernel::view::{Four, Overflow, Quad, Rows};
 use crate::gpu::ops::norm::kernels::Applied;
@@ -50,8 +52,8 @@ pub fn data_gradient_kernel<P: Numeric, S: Numeric>(
     one_z: &[Vector<P, Four>],
     other_z: &[Vector<P, Four>],
     coefficients: &[Quad],
-    g: &Geometry,
     mode: u32,
+    g: &Geometry,
     one: &Normalised,
     other: &Normalised,
     overflow: &Overflow,
@@ -60,7 +62,8 @@ pub fn data_gradient_kernel<P: Numeric, S: Numeric>(
     #[comptime] activation: Activation,
 ) {
     let (mut shared, place) = (Shared::<[Vector<S, Four>]>::new_slice(b.shared), place(g, b, pointwise));
-    let results = product(from, weights, &mut shared, g, &place, b, pointwise);
+    let results =
+        product(from, from, coefficients, weights, &mut shared, g, &place, overflow, b, pointwise, comptime!(STORED));
     let pixels = own_pixels(g, &place, b, pointwise);
     #[unroll]
     for j in 0..b.own_columns {

@@ -2,6 +2,7 @@
 
 use super::epilogue::{Epilogue, finish_kernel};
 use super::gradient_sums::{Normalised, data_gradient_kernel};
+use super::input::Source;
 use super::product::{Geometry, Window};
 use super::results::{ADD, STORE, STORE_AND_SUM, convolve_kernel};
 use crate::gpu::compile::layout::COEFFICIENTS;
@@ -50,15 +51,17 @@ pub fn mirrored_taps(filter: Filter) -> Vec<usize> {
     (0..kernel * kernel).map(|tap| taps.iter().position(|&it| it == tap).unwrap_or_default()).collect()
 }
 
-/// Computes `to` from `from`: the output from the input, or the input's gradient from the output's.
-pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weights: At, to: View, output: Output) {
+/// Computes `to` from `from`: the output from the input, or the input's gradient from the output's. `Finish` and
+/// `Gradient` take no deferred `source`.
+pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, source: Source, weights: At, to: View, output: Output) {
+    let [from, second] = source.views();
     let Product { pass, filter, grid } = product;
     let (b, spread, pointwise) = (Blocking::new(tile, gpu.format, pass), spread(product), filter.pointwise());
     let (stride, pad) = match pass {
         Pass::Forward => (filter.stride, filter.pad),
         Pass::DataGradient | Pass::WeightGradient => (1, filter.kernel - 1 - filter.pad),
     };
-    let (pixels, vectors, overflow) = (grid.pixels(), from.columns / b.lanes, Overflow::of(gpu.format));
+    let (pixels, vectors, overflow) = (grid.pixels(), source.columns() / b.lanes, Overflow::of(gpu.format));
     let tiles = pixels.div_ceil(tile.m);
     let each = tiles.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
     for first_tile in (0..tiles).step_by(each) {
@@ -78,14 +81,15 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
             },
             spread,
             first_tile,
+            pieces: source.pieces(b.lanes),
         };
         // SAFETY, here and below: the kernels mask every access by the grid and the views' columns, which the caller's
         // buffers cover.
         let plain = |mode: u32, totals: Runs| unsafe {
             launch!(gpu, count, b.threads, convolve_kernel<Loaded, Staged>(
-                [from], [weights.buffer], mut [to], mut [totals],
-                &geometry, mode,
-                const b, const pointwise,
+                [from], [weights.buffer], mut [to], mut [totals], [second], [source.coefficients()],
+                mode, &geometry, &overflow,
+                const b, const pointwise, const source.activation(),
             ));
         };
         match output {
@@ -109,7 +113,7 @@ pub fn convolve(gpu: &Launcher, product: Product, tile: Tile, from: View, weight
                     Runs::new(one.coefficients.buffer, offsets, COEFFICIENTS * one.z.columns.max(other.z.columns));
                 launch!(gpu, count, b.threads, data_gradient_kernel<Loaded, Staged>(
                     [from], [weights.buffer], mut [to], mut [totals], [one.z], [other.z], [coefficients],
-                    &geometry, if add { ADD } else { STORE },
+                    if add { ADD } else { STORE }, &geometry,
                     &Normalised::new(norms[0], b.lanes), &second, &overflow,
                     const b, const pointwise, const one.activation,
                 ));

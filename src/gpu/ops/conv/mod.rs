@@ -1,39 +1,47 @@
 //! Dense convolution as an implicit matrix product: forward, the data gradient and the weight gradient.
 
+mod blocks;
 pub mod check;
+#[cfg(test)]
+pub mod deferred_check;
 mod epilogue;
 mod gemm;
 mod gradient_sums;
+pub mod input;
 pub mod launch;
+pub mod output_gradient;
 mod packed;
 mod product;
 mod results;
+mod walk;
 pub mod weight_gradient;
 pub mod weights;
 
 use epilogue::Epilogue;
 use launch::{Output, convolve, sum_rows};
+use output_gradient::OutputGradient;
 use weight_gradient::{scratch_floats, weight_gradient};
 
-use super::norm::{Columns, Summed};
+use super::deferral::{Operand, Operands};
+use super::norm::Summed;
 use super::routing;
 use crate::gpu::compile::layout::{Bundle, Offset};
-use crate::gpu::compile::{Extent, Partial, Phase, Place, Plan, Step};
+use crate::gpu::compile::{Columns, Extent, Partial, Phase, Place, Plan, Step};
 use crate::gpu::kernel::view::At;
 use crate::gpu::tiling::{Filter, Pass, Shape};
 
 /// With `sum`, it also leaves the totals that BatchNorm needs.
 pub fn forward(plan: &mut Plan, bundle: &Bundle, filter: Filter, z: Place, sum: bool) -> Option<Partial> {
     let shape = Shape { pass: Pass::Forward, filter, stride: bundle.stride };
-    let (from, offset) = (plan.value(bundle.input), bundle.weights);
+    let (from, offset) = (Operands::of(plan, bundle.input), bundle.weights);
     let partial = sum.then(|| {
         plan.partial(2 * filter.outputs, move |extent| sum_rows(shape.on(extent.images), extent.tiles.of(shape)))
     });
     let sums = partial.as_ref().map(|partial| partial.place);
-    let step = Step::new(Phase::Forward, [from, z].into_iter().chain(sums), move |gpu, run| {
+    let step = Step::new(Phase::Forward, from.places().chain([z]).chain(sums), move |gpu, run| {
         let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
         let output = sums.map_or(Output::Store, |sums| Output::StoreAndSum(run.buffer(sums)));
-        convolve(gpu, product, tile, run.view(from), At { buffer: &run.buffers.forward, offset }, run.view(z), output);
+        convolve(gpu, product, tile, from.on(run), At { buffer: &run.buffers.forward, offset }, run.view(z), output);
     });
     plan.push(Step { product: Some(shape), ..step });
     partial
@@ -49,32 +57,62 @@ pub fn whole_chain(plan: &mut Plan, bundle: &Bundle, filter: Filter) {
         let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
         let (weights, residual) = (At { buffer: &run.buffers.forward, offset }, residual.map(|place| run.view(place)));
         let epilogue = Epilogue { bias: run.at(bias), activation: chain.activation, residual };
-        convolve(gpu, product, tile, run.view(from), weights, run.view(to), Output::Finish(epilogue));
+        convolve(gpu, product, tile, run.view(from).into(), weights, run.view(to), Output::Finish(epilogue));
     });
     plan.push(Step { product: Some(shape), ..step });
 }
 
-/// `gradient` is that of the convolution's output.
-pub fn backward(plan: &mut Plan, bundle: &Bundle, filter: Filter, gradient: Place, planned: &mut DataGradients) {
-    let (input, offset) = (plan.value(bundle.input), bundle.weights);
-    // This comes first, or its result would take the input's buffer and so have to wait for the weight gradient.
+/// Here and below, `gradient` is that of the convolution's output.
+pub fn data_gradient(plan: &mut Plan, bundle: &Bundle, filter: Filter, gradient: Place, planned: &mut DataGradients) {
     if plan.learns[bundle.input] {
-        let shape = Shape { pass: Pass::DataGradient, filter, stride: bundle.stride };
+        let (shape, weights) = (Shape { pass: Pass::DataGradient, filter, stride: bundle.stride }, bundle.weights);
         let (to, add) = routing::gradient(plan, bundle.input);
-        let step = DataGradient { index: plan.steps.len(), shape, weights: offset, gradient, to, add, sums: None };
+        let step = DataGradient { index: plan.steps.len(), shape, weights, gradient, to, add, sums: None };
         plan.push(step.step());
         planned.0.push(step);
     }
-    if bundle.trained {
-        let shape = Shape { pass: Pass::WeightGradient, filter, stride: bundle.stride };
-        let parts = plan.scratch(move |extent| scratch_floats(shape.on(extent.images), extent.tiles.of(shape)));
-        let step = Step::new(Phase::WeightGradient, [input, gradient, parts], move |gpu, run| {
-            let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
-            let total = At { buffer: &run.learning().gradients, offset };
-            weight_gradient(gpu, product, tile, run.view(input), run.view(gradient), run.buffer(parts), total);
-        });
-        plan.push(Step { product: Some(shape), ..step });
-    }
+}
+
+pub fn plain_weight_gradient(plan: &mut Plan, bundle: &Bundle, filter: Filter, gradient: Place) {
+    plan_weight_gradient(plan, bundle, filter, &[gradient], None, None);
+}
+
+/// Takes the gradients of the parts' outputs. Returns where that of `z` is kept, if a data gradient needs it.
+pub fn deriving_weight_gradient(
+    plan: &mut Plan,
+    bundle: &Bundle,
+    filter: Filter,
+    z: Place,
+    of_parts: &[Place],
+) -> Place {
+    // It cannot overwrite `z`, which other workgroups may not have read yet.
+    let kept = plan.cells(bundle.stride, bundle.width, plan.format.bytes());
+    let is_needed = plan.learns[bundle.input];
+    plan_weight_gradient(plan, bundle, filter, of_parts, Some(Columns::all(bundle, z)), is_needed.then_some(kept));
+    kept
+}
+
+fn plan_weight_gradient(
+    plan: &mut Plan,
+    bundle: &Bundle,
+    filter: Filter,
+    gradients: &[Place],
+    before: Option<Columns>,
+    kept: Option<Place>,
+) {
+    let (shape, offset) = (Shape { pass: Pass::WeightGradient, filter, stride: bundle.stride }, bundle.weights);
+    let input = Operands::of(plan, bundle.input);
+    let source = Operands(Operand::stored(gradients[0]), gradients.get(1).copied().map(Operand::stored));
+    let parts = plan.scratch(move |extent| scratch_floats(shape.on(extent.images), extent.tiles.of(shape)));
+    let places = input.places().chain(source.places()).chain(before.map(|it| it.z)).chain(kept).chain([parts]);
+    let step = Step::new(Phase::WeightGradient, places, move |gpu, run| {
+        let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
+        let (before, kept) = (before.map(|it| it.on(run)), kept.map(|place| run.view(place)));
+        let gradient = OutputGradient { source: source.on(run), before, kept };
+        let total = At { buffer: &run.learning().gradients, offset };
+        weight_gradient(gpu, product, tile, input.on(run), gradient, run.buffer(parts), total);
+    });
+    plan.push(Step { product: Some(shape), ..step });
 }
 
 /// The data gradients that have been planned, which may yet be given sums to take.
@@ -131,7 +169,7 @@ impl DataGradient {
                 None => Output::Store,
             };
             let weights = At { buffer: &run.buffers.mirrored, offset };
-            convolve(gpu, product, tile, run.view(gradient), weights, run.view(to), output);
+            convolve(gpu, product, tile, run.view(gradient).into(), weights, run.view(to), output);
         });
         Step { product: Some(shape), ..step }
     }

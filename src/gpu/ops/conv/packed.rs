@@ -7,41 +7,11 @@
 use cubecl::prelude::*;
 use half::f16;
 
-use super::gemm::{loader, owner};
+use super::gemm::owner;
 use crate::gpu::kernel::view::{Four, Quad};
-use crate::gpu::tiling::{Block, Blocking};
+use crate::gpu::tiling::Blocking;
 
 type Pair = Vector<f16, Const<2>>;
-
-/// Moves a fetched `[k][outer]` block into shared memory as `[outer % 4][outer / 4][k]`, in which order neighbouring
-/// threads use different banks. Each thread has fetched whole squares of four rows.
-#[cube]
-pub fn stash_turned<P: Numeric, S: Numeric>(
-    held: &Array<Vector<P, Four>>,
-    shared: &mut Shared<[Vector<S, Four>]>,
-    stage: usize,
-    #[comptime] block: Block,
-) {
-    let (row, column) = loader(block);
-    let first = stage + block.start + column * block.pitch + row;
-    let mut has_squares = true;
-    if comptime!(4 * block.sweep > block.rows) {
-        has_squares = row < comptime!(block.rows / 4);
-    }
-    if has_squares {
-        #[unroll]
-        for index in 0..block.loads {
-            let (square, lane) = (comptime!(index / 4), comptime!(index % 4));
-            let mut turned = Vector::<P, Four>::empty();
-            #[unroll]
-            for i in 0..4usize {
-                turned.insert(i, held[comptime!(4 * square + i)].extract(lane));
-            }
-            let offset = comptime!(lane * block.columns * block.pitch + square * block.sweep);
-            shared[first + offset] = Vector::cast_from(turned);
-        }
-    }
-}
 
 /// Eight terms from `start` on. Compilers make one load of them.
 #[cube]

@@ -5,10 +5,13 @@
 
 use cubecl::prelude::*;
 
-use super::gemm::{Sums, fetch, loader, multiply, stash, zero_sums};
-use crate::gpu::kernel::view::{Four, Rows, load_if};
+use super::blocks::{Held, aim, fetch, hold, loader, stash};
+use super::gemm::{Sums, multiply, zero_sums};
+use super::input::{Pieces, complete, load_piece, piece};
+use crate::gpu::kernel::view::{Four, Overflow, Quad, Rows};
 use crate::gpu::runtime::launch::numbers;
 use crate::gpu::tiling::Blocking;
+use crate::net::activation::Activation;
 
 numbers! {
     /// How a row of the left operand is gathered. The source's sides are `stride` times these.
@@ -33,6 +36,7 @@ numbers! {
         /// The data gradient's stride, 1 or 2. One less serves as both the mask and the shift that divide by it.
         pub spread: usize,
         pub first_tile: usize,
+        pub pieces: Pieces,
     }
 }
 
@@ -70,43 +74,99 @@ pub fn quotient(value: usize, divisor: usize) -> usize {
     usize::cast_from((f32::cast_from(value) + 0.5) * (1.0 / f32::cast_from(divisor)))
 }
 
-/// Computes the workgroup's part. Afterwards `shared` is free.
+/// Computes the workgroup's part. Afterwards `shared` is free. Only a `deferred` input needs `second` and `coefficients`.
 #[cube]
+#[allow(clippy::too_many_arguments)]
 pub fn product<P: Numeric, S: Numeric>(
     from: &[Vector<P, Four>],
+    second: &[Vector<P, Four>],
+    coefficients: &[Quad],
     weights: &[Vector<P, Four>],
     shared: &mut Shared<[Vector<S, Four>]>,
     g: &Geometry,
     place: &Place,
+    overflow: &Overflow,
     #[comptime] b: Blocking,
     #[comptime] pointwise: bool,
+    #[comptime] deferred: Option<Activation>,
 ) -> Sums {
-    let mut sums = zero_sums(b);
     if comptime!(b.packed) {
         let mut halves = Shared::<[Vector<P, Four>]>::new_slice(b.halves);
-        add_products(&mut sums, from, weights, &mut halves, g, place, b, pointwise);
+        add_products(from, second, coefficients, weights, &mut halves, g, place, overflow, b, pointwise, deferred)
     } else {
-        add_products(&mut sums, from, weights, shared, g, place, b, pointwise);
+        add_products(from, second, coefficients, weights, shared, g, place, overflow, b, pointwise, deferred)
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn add_products<P: Numeric, S: Numeric>(
+    from: &[Vector<P, Four>],
+    second: &[Vector<P, Four>],
+    coefficients: &[Quad],
+    weights: &[Vector<P, Four>],
+    shared: &mut Shared<[Vector<S, Four>]>,
+    g: &Geometry,
+    place: &Place,
+    overflow: &Overflow,
+    #[comptime] b: Blocking,
+    #[comptime] pointwise: bool,
+    #[comptime] deferred: Option<Activation>,
+) -> Sums {
+    let (mut sums, patches) = (zero_sums(b), patches(g, place, b, pointwise));
+    let (mut left, mut right) = (hold::<P>(b.left), Array::<Vector<P, Four>>::new(b.right.loads));
+    let (_, right_column) = loader(b.right);
+    let right_column = min(place.first_column + right_column, place.columns - 1);
+    // A position in the stride may meet no tap.
+    let end_weight = select(patches.depth > 0, patches.first_weight + patches.depth * b.lanes, 1);
+    let mut column = fetch_left(&mut left, from, second, g, place, &patches, 0, b, pointwise, deferred);
+    fetch(&mut right, weights, &g.weights, patches.first_weight, end_weight, right_column, b.right);
+    let mut stage = 0usize;
+    for step in 0..(patches.depth + comptime!(b.left.columns - 1)) / b.left.columns {
+        complete(&mut left, coefficients, &g.pieces, column, overflow, b, deferred, true);
+        stash(&left.values, shared, stage, b.left);
+        stash(&right, shared, stage, b.right);
+        sync_cube();
+        let next = (step + 1) * b.left.columns;
+        column = fetch_left(&mut left, from, second, g, place, &patches, next, b, pointwise, deferred);
+        fetch(
+            &mut right,
+            weights,
+            &g.weights,
+            patches.first_weight + next * b.lanes,
+            end_weight,
+            right_column,
+            b.right,
+        );
+        stage = multiply(&mut sums, &*shared, stage, b);
+    }
+    if comptime!(b.stages > 1) {
+        sync_cube();
     }
     sums
 }
 
+/// The rows of the gathered matrix `[pixel][tap, channel]` that a thread loads.
+#[derive(CubeType)]
+struct Patches {
+    /// Vectors in a row, and taps in one line of the window.
+    depth: usize,
+    taps_x: usize,
+    /// The row of the weights that meets the first tap.
+    first_weight: usize,
+    /// Of each one's top left tap.
+    y: Array<usize>,
+    x: Array<usize>,
+    index: Array<usize>,
+}
+
 // Coordinates left of or above the image wrap around to huge numbers, so one comparison tests both edges.
 #[cube]
-#[allow(clippy::too_many_arguments)]
-fn add_products<P: Numeric, S: Numeric>(
-    sums: &mut Sums,
-    from: &[Vector<P, Four>],
-    weights: &[Vector<P, Four>],
-    shared: &mut Shared<[Vector<S, Four>]>,
-    g: &Geometry,
-    place: &Place,
-    #[comptime] b: Blocking,
-    #[comptime] pointwise: bool,
-) {
-    let (window, (load_row, load_column)) = (&g.window, loader(b.left));
-    let mut corners =
-        Corners { y: Array::new(b.left.loads), x: Array::new(b.left.loads), index: Array::new(b.left.loads) };
+fn patches(g: &Geometry, place: &Place, #[comptime] b: Blocking, #[comptime] pointwise: bool) -> Patches {
+    let (window, (load_row, _)) = (&g.window, loader(b.left));
+    let mut top = Array::<usize>::new(b.left.loads);
+    let mut left = Array::<usize>::new(b.left.loads);
+    let mut index = Array::<usize>::new(b.left.loads);
     let mut depth = window.vectors;
     let mut first_weight = 0usize;
     let mut taps_x = 1usize;
@@ -132,73 +192,51 @@ fn add_products<P: Numeric, S: Numeric>(
             let (line, y) =
                 (first_line + lines, first_y + lines - quotient(first_y + lines, window.height) * window.height);
             let x = (row - line * window.width) * window.stride - before;
-            corners.y[i] = select(row < window.pixels, y * window.stride - above, 1usize << 30);
-            corners.x[i] = x;
-            corners.index[i] = g.from.at((line * window.stride - above) * window.width * window.stride + x, 0);
+            top[i] = select(row < window.pixels, y * window.stride - above, 1usize << 30);
+            left[i] = x;
+            index[i] = g.from.at((line * window.stride - above) * window.width * window.stride + x, 0);
         }
     }
-
-    let mut left = Array::<Vector<P, Four>>::new(b.left.loads);
-    let mut right = Array::<Vector<P, Four>>::new(b.right.loads);
-    let end_weight = first_weight + depth * b.lanes;
-    if comptime!(pointwise) {
-        fetch(&mut left, from, &g.from, place.first_row, window.pixels, 0, depth, b.left);
-    } else {
-        gather(&mut left, from, &g.from, window, &corners, load_column, taps_x, depth, b);
-    }
-    fetch(&mut right, weights, &g.weights, first_weight, end_weight, place.first_column, place.columns, b.right);
-    let mut stage = 0usize;
-    for step in 0..(depth + comptime!(b.left.columns - 1)) / b.left.columns {
-        stash(&left, shared, stage, b.left);
-        stash(&right, shared, stage, b.right);
-        sync_cube();
-        let next = (step + 1) * b.left.columns;
-        if comptime!(pointwise) {
-            fetch(&mut left, from, &g.from, place.first_row, window.pixels, next, depth, b.left);
-        } else {
-            gather(&mut left, from, &g.from, window, &corners, next + load_column, taps_x, depth, b);
-        }
-        let next_weight = first_weight + next * b.lanes;
-        fetch(&mut right, weights, &g.weights, next_weight, end_weight, place.first_column, place.columns, b.right);
-        stage = multiply(sums, &*shared, stage, b);
-    }
-    if comptime!(b.stages > 1) {
-        sync_cube();
-    }
+    Patches { depth, taps_x, first_weight, y: top, x: left, index }
 }
 
-/// The top left tap of each row that a thread loads.
-#[derive(CubeType)]
-struct Corners {
-    y: Array<usize>,
-    x: Array<usize>,
-    index: Array<usize>,
-}
-
-/// Fetches the vector `column` of the gathered matrix `[pixel][tap, channel]`, for each of this thread's rows.
+/// Fetches the block that starts at `first_column`. Returns which of a pixel's vectors this thread has.
 #[cube]
 #[allow(clippy::too_many_arguments)]
-fn gather<P: Numeric>(
-    held: &mut Array<Vector<P, Four>>,
+fn fetch_left<P: Numeric>(
+    held: &mut Held<P>,
     from: &[Vector<P, Four>],
-    rows: &Rows,
-    window: &Window,
-    corners: &Corners,
-    column: usize,
-    taps_x: usize,
-    depth: usize,
+    second: &[Vector<P, Four>],
+    g: &Geometry,
+    place: &Place,
+    patches: &Patches,
+    first_column: usize,
     #[comptime] b: Blocking,
-) {
-    let tap = quotient(column, window.vectors);
-    let tap_y = quotient(tap, taps_x);
-    let tap_x = tap - tap_y * taps_x;
-    let width = window.width * window.stride;
-    let height = select(column < depth, window.height * window.stride, 0);
-    let offset = (tap_y * width + tap_x) * rows.pitch + column - tap * window.vectors;
-    #[unroll]
-    for i in 0..b.left.loads {
-        let inside_y = corners.y[i] + tap_y < height;
-        let inside_x = corners.x[i] + tap_x < width;
-        held[i] = load_if(inside_y && inside_x, from, corners.index[i] + offset);
+    #[comptime] pointwise: bool,
+    #[comptime] deferred: Option<Activation>,
+) -> usize {
+    let (window, (_, column)) = (&g.window, loader(b.left));
+    let (column, may_split) = (first_column + column, comptime!(pointwise && deferred.is_some()));
+    let mut vector = min(column, window.vectors - 1);
+    let piece = piece(&g.pieces, &g.from, vector, may_split);
+    if comptime!(pointwise) {
+        aim(held, &piece.rows, place.first_row, window.pixels, column, window.vectors, b.left);
+    } else {
+        let tap = quotient(column, window.vectors);
+        let tap_y = quotient(tap, patches.taps_x);
+        let tap_x = tap - tap_y * patches.taps_x;
+        let width = window.width * window.stride;
+        let height = select(column < patches.depth, window.height * window.stride, 0);
+        vector = column - tap * window.vectors;
+        let offset = (tap_y * width + tap_x) * g.from.pitch + vector;
+        #[unroll]
+        for i in 0..b.left.loads {
+            let inside_y = patches.y[i] + tap_y < height;
+            let inside_x = patches.x[i] + tap_x < width;
+            held.inside[i] = inside_y && inside_x;
+            held.index[i] = patches.index[i] + offset;
+        }
     }
+    load_piece(held, from, second, &piece, b, may_split);
+    vector
 }

@@ -7,10 +7,12 @@ use cubecl::cmma::{self, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
-use super::gemm::{Sums, has_sub_tile, loader, owner};
+use super::blocks::{loader, narrow, widen};
+use super::gemm::{Sums, has_sub_tile, owner};
 use super::product::{Geometry, Place, place, product, quotient};
-use crate::gpu::kernel::view::{Four, Quad, Rows, load_if, splat};
+use crate::gpu::kernel::view::{Four, Overflow, Quad, Rows, load_if, splat};
 use crate::gpu::tiling::Blocking;
+use crate::net::activation::Activation;
 
 pub const STORE: u32 = 0;
 pub const ADD: u32 = 1;
@@ -19,6 +21,7 @@ pub const STORE_AND_SUM: u32 = 2;
 /// The pixel of a row past the last.
 const OUTSIDE: usize = u32::MAX as usize;
 
+/// With an activation, the input is `deferred`: see [`super::input`].
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub fn convolve_kernel<P: Numeric, S: Numeric>(
@@ -26,13 +29,17 @@ pub fn convolve_kernel<P: Numeric, S: Numeric>(
     weights: &[Vector<P, Four>],
     to: &mut [Vector<P, Four>],
     totals: &mut [Quad],
-    g: &Geometry,
+    second: &[Vector<P, Four>],
+    coefficients: &[Quad],
     mode: u32,
+    g: &Geometry,
+    overflow: &Overflow,
     #[comptime] b: Blocking,
     #[comptime] pointwise: bool,
+    #[comptime] deferred: Option<Activation>,
 ) {
     let (mut shared, place) = (Shared::<[Vector<S, Four>]>::new_slice(b.shared), place(g, b, pointwise));
-    let sums = product(from, weights, &mut shared, g, &place, b, pointwise);
+    let sums = product(from, second, coefficients, weights, &mut shared, g, &place, overflow, b, pointwise, deferred);
     let pixels = own_pixels(g, &place, b, pointwise);
     #[unroll]
     for j in 0..b.own_columns {
@@ -224,36 +231,6 @@ pub fn store<P: Numeric>(
         if has_column && is_inside {
             to[g.to.at(pixels[i], column)] = values[i];
         }
-    }
-}
-
-/// Four of the values in a stored vector. With matrix units it has eight, as pairs of halves.
-#[cube]
-pub fn widen<P: Numeric>(stored: Vector<P, Four>, #[comptime] quad: usize, #[comptime] b: Blocking) -> Quad {
-    if comptime!(b.matrix) {
-        let (words, mut pair) = (Vector::<u32, Four>::cast_from(stored), Vector::<u32, Const<2>>::empty());
-        pair.insert(0usize, words.extract(comptime!(2 * quad)));
-        pair.insert(1usize, words.extract(comptime!(2 * quad + 1)));
-        Quad::cast_from(Vector::<f16, Four>::reinterpret(pair))
-    } else {
-        Quad::cast_from(stored)
-    }
-}
-
-/// The opposite of [`widen`]. Only a vector of eight takes `high`.
-#[cube]
-pub fn narrow<P: Numeric>(low: Quad, high: Quad, #[comptime] b: Blocking) -> Vector<P, Four> {
-    if comptime!(b.matrix) {
-        let low = Vector::<u32, Const<2>>::reinterpret(Vector::<f16, Four>::cast_from(low));
-        let high = Vector::<u32, Const<2>>::reinterpret(Vector::<f16, Four>::cast_from(high));
-        let mut words = Vector::<u32, Four>::empty();
-        words.insert(0usize, low.extract(0usize));
-        words.insert(1usize, low.extract(1usize));
-        words.insert(2usize, high.extract(0usize));
-        words.insert(3usize, high.extract(1usize));
-        Vector::<P, Four>::cast_from(words)
-    } else {
-        Vector::<P, Four>::cast_from(low)
     }
 }
 

@@ -6,13 +6,18 @@
 use cubecl::cmma::{self, MatrixLayout};
 use cubecl::prelude::*;
 
-use super::gemm::{Sums, fetch, has_sub_tile, loaded_row, loader, multiply, owner, stash, zero_sums};
-use super::product::{Window, quotient};
+use super::blocks::{Held, aim, hold, loader, stash};
+use super::gemm::{Sums, has_sub_tile, multiply, owner, zero_sums};
+use super::input::{Pieces, Source, complete, load_piece, piece};
+use super::output_gradient::{Derivation, OutputGradient, derive, fetch_gradient};
+use super::product::Window;
+use super::walk::{Walk, aim_at_taps, start_walk};
 use crate::gpu::kernel::reduce::{Parts, add_parts};
-use crate::gpu::kernel::view::{At, Four, Grid, Quad, Rows, View, load_if};
+use crate::gpu::kernel::view::{At, Four, Grid, Overflow, Quad, Rows, Runs};
 use crate::gpu::runtime::launch::{Loaded, MAX_WORKGROUPS, Staged, launch, numbers};
 use crate::gpu::runtime::{Buffer, Launcher};
 use crate::gpu::tiling::{Blocking, Filter, Product, Tile};
+use crate::net::activation::Activation;
 
 /// The parts lie in whole tiles, so that the kernel stores them without a bounds check.
 fn parts(product: Product, tile: Tile) -> Parts {
@@ -32,195 +37,136 @@ pub fn weight_gradient(
     gpu: &Launcher,
     product: Product,
     tile: Tile,
-    input: View,
-    gradient: View,
+    input: Source,
+    gradient: OutputGradient,
     scratch: &Buffer,
     total: At,
+) {
+    let launch = if tile.packed { write_parts::<Loaded> } else { write_parts::<Staged> };
+    launch(gpu, product, tile, input, gradient, scratch);
+    add_parts(gpu, scratch, parts(product, tile), total);
+}
+
+fn write_parts<S: Numeric>(
+    gpu: &Launcher,
+    product: Product,
+    tile: Tile,
+    input: Source,
+    gradient: OutputGradient,
+    scratch: &Buffer,
 ) {
     let Product { pass, filter, grid } = product;
     let blocking = Blocking::new(tile, gpu.format, pass);
     let lanes = blocking.lanes;
-    let (parts, vectors) = (parts(product, tile), input.columns / lanes);
+    let (parts, vectors) = (parts(product, tile), input.columns() / lanes);
     let (Grid { height, width, .. }, Filter { kernel, stride, pad, .. }) = (grid, filter);
     let window = Window { pixels: grid.pixels(), height, width, vectors, kernel, stride, pad };
-    let geometry = Geometry {
-        input: input.rows(lanes),
-        gradient: gradient.rows(lanes),
-        window,
-        columns: gradient.columns / lanes,
-    };
+    let ([x, second_x], [dy, second_dy]) = (input.views(), gradient.source.views());
+    let geometry =
+        Geometry { input: x.rows(lanes), window, gradient: gradient.derivation(lanes), pieces: input.pieces(lanes) };
     let each = parts.count.div_ceil(product.flops().div_ceil(gpu.most_flops).max(1)).clamp(1, MAX_WORKGROUPS);
     for first in (0..parts.count).step_by(each) {
         let count = [parts.columns.div_ceil(tile.n), parts.rows.div_ceil(tile.m), each.min(parts.count - first)];
         // SAFETY: loads are masked by the grid and the views' columns; stores stay within `scratch_floats`.
         unsafe {
-            launch!(gpu, count, blocking.threads, weight_gradient_kernel<Loaded, Staged>(
-                [input], [gradient], mut [scratch],
-                &geometry, tile.splits(product).1, first,
-                const blocking, const filter.pointwise(),
+            launch!(gpu, count, blocking.threads, weight_gradient_kernel<Loaded, S>(
+                [x], [second_x], [dy], [second_dy], [gradient.before.map_or(dy, |it| it.z)],
+                [input.coefficients().and(gradient.coefficients())],
+                mut [gradient.kept.ok_or(Runs::new(scratch, [], 0))], mut [scratch],
+                tile.splits(product).1, first, &geometry, &Overflow::of(gpu.format),
+                const blocking, const filter.pointwise(), const input.activation(),
+                const gradient.before.map(|it| it.activation),
             ));
         }
         gpu.count_flops(product.flops() / parts.count * count[2]);
     }
-    add_parts(gpu, scratch, parts, total);
 }
 
 numbers! {
     struct Geometry {
         input: Rows,
-        gradient: Rows,
         window: Window,
-        /// The gradient's, in vectors.
-        columns: usize,
+        gradient: Derivation,
+        pieces: Pieces,
     }
 }
 
-/// A thread keeps one column of the gathered matrix `[pixel][tap, channel]`, and walks down the pixels.
-#[derive(CubeType)]
-struct Walk {
-    /// The output pixel of each row that the thread loads.
-    y: Array<usize>,
-    x: Array<usize>,
-    /// How far one step moves them.
-    step_y: usize,
-    step_x: usize,
-    /// The tap, from the window's centre. Negative numbers wrap around.
-    tap_y: usize,
-    tap_x: usize,
-    /// The column's place in the input, from the window's centre.
-    offset: usize,
-    /// The input's height, or 0 for a column past the end.
-    height: usize,
-}
-
-#[cube]
-fn start_walk(rows: &Rows, window: &Window, first_pixel: usize, first_column: usize, #[comptime] b: Blocking) -> Walk {
-    let (row, column) = loader(b.left);
-    let tap = quotient(first_column + column, window.vectors);
-    let tap_y = quotient(tap, window.kernel) - window.pad;
-    let tap_x = tap - quotient(tap, window.kernel) * window.kernel - window.pad;
-    let first_line = first_pixel / window.width;
-    let (first_y, first_x) = (first_line % window.height, first_pixel - first_line * window.width);
-    let mut y = Array::<usize>::new(b.left.loads);
-    let mut x = Array::<usize>::new(b.left.loads);
-    #[unroll]
-    for i in 0..b.left.loads {
-        let along = first_x + loaded_row(row, i, b.left);
-        let lines = quotient(along, window.width);
-        y[i] = first_y + lines - quotient(first_y + lines, window.height) * window.height;
-        x[i] = along - lines * window.width;
-    }
-    Walk {
-        y,
-        x,
-        step_y: (b.k / window.width) % window.height,
-        step_x: b.k % window.width,
-        tap_y,
-        tap_x,
-        offset: rows.at(tap_y * window.width * window.stride + tap_x, first_column + column - tap * window.vectors),
-        height: select(tap < window.kernel * window.kernel, window.height * window.stride, 0),
-    }
-}
-
-/// Fetches the block that starts at `first_pixel`, and moves the walk on to the next.
 #[cube]
 #[allow(clippy::too_many_arguments)]
-fn gather<P: Numeric>(
-    held: &mut Array<Vector<P, Four>>,
-    input: &[Vector<P, Four>],
-    rows: &Rows,
-    window: &Window,
+fn fetch_input<P: Numeric>(
+    held: &mut Held<P>,
+    x: &[Vector<P, Four>],
+    second_x: &[Vector<P, Four>],
+    g: &Geometry,
     walk: &mut Walk,
     first_pixel: usize,
     end_pixel: usize,
     #[comptime] b: Blocking,
+    #[comptime] pointwise: bool,
+    #[comptime] deferred: Option<Activation>,
 ) {
-    let (row, _) = loader(b.left);
-    let stride = window.stride;
-    #[unroll]
-    for i in 0..b.left.loads {
-        let pixel = first_pixel + loaded_row(row, i, b.left);
-        let y = walk.y[i];
-        let x = walk.x[i];
-        let inside_y = y * stride + walk.tap_y < walk.height;
-        let inside_x = x * stride + walk.tap_x < window.width * stride;
-        let inside_run = pixel < end_pixel;
-        let centre = ((pixel - x) * stride + x) * (stride * rows.pitch);
-        held[i] = load_if(inside_y && inside_x && inside_run, input, centre + walk.offset);
-
-        let wraps = x + walk.step_x >= window.width;
-        let y = y + walk.step_y + usize::cast_from(wraps);
-        walk.x[i] = x + walk.step_x - select(wraps, window.width, 0);
-        walk.y[i] = min(y, y - window.height);
+    let may_split = comptime!(pointwise && deferred.is_some());
+    let piece = piece(&g.pieces, &g.input, walk.vector, may_split);
+    if comptime!(pointwise) {
+        // A column past the end has wrapped around, and its results are not read.
+        aim(held, &piece.rows, first_pixel, end_pixel, walk.vector, g.window.vectors, b.left);
+    } else {
+        aim_at_taps(held, &g.input, &g.window, walk, first_pixel, end_pixel, b);
     }
+    load_piece(held, x, second_x, &piece, b, may_split);
 }
 
+/// The input is `deferred` and the gradient `derived` if they have an activation.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 fn weight_gradient_kernel<P: Numeric, S: Numeric>(
-    input: &[Vector<P, Four>],
-    gradient: &[Vector<P, Four>],
+    x: &[Vector<P, Four>],
+    second_x: &[Vector<P, Four>],
+    dy: &[Vector<P, Four>],
+    second_dy: &[Vector<P, Four>],
+    z: &[Vector<P, Four>],
+    coefficients: &[Quad],
+    dz: &mut [Vector<P, Four>],
     parts: &mut [Quad],
-    g: &Geometry,
     part_pixels: usize,
     first_part: usize,
+    g: &Geometry,
+    overflow: &Overflow,
     #[comptime] b: Blocking,
     #[comptime] pointwise: bool,
+    #[comptime] deferred: Option<Activation>,
+    #[comptime] derived: Option<Activation>,
 ) {
     let part = first_part + CUBE_POS_Z as usize;
-    let first_pixel = part * part_pixels;
-    let end_pixel = min(first_pixel + part_pixels, g.window.pixels);
-    let mut sums = zero_sums(b);
-    if comptime!(b.packed) {
-        let mut halves = Shared::<[Vector<P, Four>]>::new_slice(b.halves);
-        add_products(&mut sums, input, gradient, &mut halves, g, first_pixel, end_pixel, b, pointwise);
-    } else {
-        let mut shared = Shared::<[Vector<S, Four>]>::new_slice(b.shared);
-        add_products(&mut sums, input, gradient, &mut shared, g, first_pixel, end_pixel, b, pointwise);
+    let first = part * part_pixels;
+    let end = min(first + part_pixels, g.window.pixels);
+    let mut shared = Shared::<[Vector<S, Four>]>::new_slice(comptime!(if b.packed { b.halves } else { b.shared }));
+    let (mut sums, mut left) = (zero_sums(b), hold::<P>(b.left));
+    let mut walk = start_walk(&g.input, &g.window, first, CUBE_POS_Y as usize * b.left.columns, b);
+    let mut right = Array::<Vector<P, Four>>::new(b.right.loads);
+    let mut before = Array::<Vector<P, Four>>::new(b.right.loads);
+    let (_, column) = loader(b.right);
+    let column = CUBE_POS_X as usize * b.right.columns + column;
+    // Every row of tiles derives the same values.
+    let (keeps, column) = (CUBE_POS_Y == 0 && column < g.gradient.columns, min(column, g.gradient.columns - 1));
+    fetch_input(&mut left, x, second_x, g, &mut walk, first, end, b, pointwise, deferred);
+    fetch_gradient(&mut right, &mut before, dy, second_dy, z, &g.gradient, first, end, column, b, derived);
+    let mut stage = 0usize;
+    for pixel in range_stepped(first, end, b.k) {
+        complete(&mut left, coefficients, &g.pieces, walk.vector, overflow, b, deferred, false);
+        stash(&left.values, &mut shared, stage, b.left);
+        derive(&mut right, &before, coefficients, dz, &g.gradient, overflow, pixel, end, column, keeps, b, derived);
+        stash(&right, &mut shared, stage, b.right);
+        sync_cube();
+        let next = pixel + b.k;
+        fetch_input(&mut left, x, second_x, g, &mut walk, next, end, b, pointwise, deferred);
+        fetch_gradient(&mut right, &mut before, dy, second_dy, z, &g.gradient, next, end, column, b, derived);
+        stage = multiply(&mut sums, &shared, stage, b);
     }
 
     let pitch = CUBE_COUNT_X as usize * comptime!(b.n / 4);
     let first_row = (part * CUBE_COUNT_Y as usize + CUBE_POS_Y as usize) * b.m;
     write_part(&sums, parts, first_row * pitch + CUBE_POS_X as usize * comptime!(b.n / 4), pitch, b);
-}
-
-#[cube]
-#[allow(clippy::too_many_arguments)]
-fn add_products<P: Numeric, S: Numeric>(
-    sums: &mut Sums,
-    input: &[Vector<P, Four>],
-    gradient: &[Vector<P, Four>],
-    shared: &mut Shared<[Vector<S, Four>]>,
-    g: &Geometry,
-    first_pixel: usize,
-    end_pixel: usize,
-    #[comptime] b: Blocking,
-    #[comptime] pointwise: bool,
-) {
-    let left_column = CUBE_POS_Y as usize * b.left.columns;
-    let right_column = CUBE_POS_X as usize * b.right.columns;
-    let mut left = Array::<Vector<P, Four>>::new(b.left.loads);
-    let mut right = Array::<Vector<P, Four>>::new(b.right.loads);
-    let mut walk = start_walk(&g.input, &g.window, first_pixel, left_column, b);
-    if comptime!(pointwise) {
-        fetch(&mut left, input, &g.input, first_pixel, end_pixel, left_column, g.window.vectors, b.left);
-    } else {
-        gather(&mut left, input, &g.input, &g.window, &mut walk, first_pixel, end_pixel, b);
-    }
-    fetch(&mut right, gradient, &g.gradient, first_pixel, end_pixel, right_column, g.columns, b.right);
-    let mut stage = 0usize;
-    for pixel in range_stepped(first_pixel, end_pixel, b.k) {
-        stash(&left, shared, stage, b.left);
-        stash(&right, shared, stage, b.right);
-        sync_cube();
-        if comptime!(pointwise) {
-            fetch(&mut left, input, &g.input, pixel + b.k, end_pixel, left_column, g.window.vectors, b.left);
-        } else {
-            gather(&mut left, input, &g.input, &g.window, &mut walk, pixel + b.k, end_pixel, b);
-        }
-        fetch(&mut right, gradient, &g.gradient, pixel + b.k, end_pixel, right_column, g.columns, b.right);
-        stage = multiply(sums, &*shared, stage, b);
-    }
 }
 
 #[cube]

@@ -16,9 +16,9 @@ fn step(value: Quad, below: f32) -> Quad {
     select_many(value.greater_than(&splat(0.0)), splat(1.0), splat(below))
 }
 
-/// `activation(value) + added`. Each is the value times a gate, which keeps a NaN.
+/// Each is the value times a gate, which keeps a NaN.
 #[cube]
-pub fn activated(value: Quad, added: Quad, #[comptime] activation: Activation) -> Quad {
+pub fn activated(value: Quad, #[comptime] activation: Activation) -> Quad {
     let gate = match activation {
         Activation::Identity => splat(1.0),
         Activation::Silu => sigmoid(value),
@@ -26,7 +26,7 @@ pub fn activated(value: Quad, added: Quad, #[comptime] activation: Activation) -
         Activation::Leaky(bits) => step(value, comptime!(f32::from_bits(bits))),
         Activation::Hardswish => min(max(value + splat(3.0), splat(0.0)), splat(6.0)) / splat(6.0),
     };
-    fma(value, gate, added)
+    value * gate
 }
 
 #[cube]

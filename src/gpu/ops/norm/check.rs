@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::kernels::{self as norm, Applied, Destinations, Totals};
+use super::kernels::{self as norm, Applied, Destinations, Totals, Value};
 use crate::error::Result;
 use crate::gpu::compile::layout::{COEFFICIENTS, Vectors};
 use crate::gpu::kernel::check::{
@@ -48,7 +48,7 @@ pub fn normalisation(queue: &Queue, grid: Grid, channels: usize, activation: Act
     queue.launch(|gpu| {
         norm::gradient_sums(gpu, pixels, z.view(), None, &sums);
         norm::statistics(gpu, totals, &parameters, affine, coefficients);
-        norm::activate(gpu, pixels, applied, Some(shortcut.view()), y.view());
+        norm::activate(gpu, pixels, applied, Some(Value::Stored(shortcut.view())), y.view());
     })?;
     let forward = y.compare(&added(&output, &residual))?.worse(compare_floats(queue, &parameters, &moved)?);
 

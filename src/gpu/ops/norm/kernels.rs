@@ -6,8 +6,8 @@
 
 use cubecl::prelude::*;
 
-use super::activation::{activated, slope};
 use super::sums::GradientSums;
+use super::terms::{GradientTerms, Terms};
 use crate::gpu::compile::layout::{COEFFICIENTS, Vectors};
 use crate::gpu::kernel::reduce::{fold_rows, strided_sum, workgroup_sum};
 use crate::gpu::kernel::sweep::{
@@ -152,23 +152,45 @@ pub struct Applied<'a> {
     pub activation: Activation,
 }
 
+/// Values as a kernel finds them.
+#[derive(Clone, Copy)]
+pub enum Value<'a> {
+    Stored(View<'a>),
+    /// Whoever reads them must apply this.
+    Deferred(Applied<'a>),
+}
+
+impl<'a> Value<'a> {
+    /// What is read.
+    pub fn view(self) -> View<'a> {
+        match self {
+            Self::Stored(view) | Self::Deferred(Applied { z: view, .. }) => view,
+        }
+    }
+
+    pub fn applied(self) -> Option<Applied<'a>> {
+        if let Self::Deferred(applied) = self { Some(applied) } else { None }
+    }
+}
+
 /// `y = activation(scale * z + shift) + residual`.
 pub fn activate(
     gpu: &Launcher,
     pixels: usize,
     Applied { z, coefficients, activation }: Applied,
-    residual: Option<View>,
+    residual: Option<Value>,
     y: View,
 ) {
     let (count, sweep) = sweep(pixels, z.columns, STREAMING_WORKGROUPS);
-    let added = residual.unwrap_or(z);
+    let (added, deferred) = (residual.map_or(z, Value::view), residual.and_then(Value::applied));
+    let offsets = [coefficients, deferred.map_or(coefficients, |it| it.coefficients)].map(|it| it.offset);
     // SAFETY: a sweep stays within the pixels and columns.
     unsafe {
         launch!(gpu, count, THREADS, activate_kernel<Stored>(
-            [z], [added], mut [y], [coefficients.run(COEFFICIENTS * z.columns)],
+            [z], [added], mut [y], [Runs::new(coefficients.buffer, offsets, COEFFICIENTS * z.columns)],
             &z.rows(4), &added.rows(4), &y.rows(4), &sweep, &Overflow::of(gpu.format),
-            coefficients.offset / 4, u32::from(residual.is_some()),
-            const activation,
+            offsets[0] / 4, offsets[1] / 4, u32::from(residual.is_some()),
+            const activation, const deferred.map(|it| it.activation),
         ));
     }
 }
@@ -186,12 +208,14 @@ fn activate_kernel<F: Float>(
     sweep: &Sweep,
     overflow: &Overflow,
     offset: usize,
+    residual_offset: usize,
     has_residual: u32,
     #[comptime] activation: Activation,
+    #[comptime] deferred: Option<Activation>,
 ) {
     let share = share_from_the_end(sweep);
-    let scale = coefficients[offset + share.column * COEFFICIENTS];
-    let shift = coefficients[offset + share.column * COEFFICIENTS + 1];
+    let terms = Terms::new(coefficients, offset + share.column * COEFFICIENTS);
+    let residual_terms = Terms::new(coefficients, residual_offset + share.column * COEFFICIENTS);
     let mut first = share.first;
     #[unroll]
     for pass in 0..2usize {
@@ -206,8 +230,14 @@ fn activate_kernel<F: Float>(
             #[unroll]
             for i in 0..count {
                 let stored = Quad::cast_from(values[i]);
-                let result = activated(fma(stored, scale, shift), Quad::cast_from(added[i]), activation);
-                let result = overflow.mark(result, max(stored.abs(), result.abs()));
+                let mut shortcut = Quad::cast_from(added[i]);
+                let mut largest = stored.abs();
+                if comptime!(deferred.is_some()) {
+                    largest = max(largest, shortcut.abs());
+                    shortcut = residual_terms.apply(shortcut, comptime!(deferred.unwrap_or(activation)));
+                }
+                let result = terms.apply(stored, activation) + shortcut;
+                let result = overflow.mark(result, max(largest, result.abs()));
                 y[y_rows.at(first + i * share.step, share.column)] = Vector::cast_from(result);
             }
             first += count * share.step;
@@ -376,12 +406,7 @@ fn input_gradient_kernel<F: Float>(
     #[comptime] activation: Activation,
 ) {
     let share = share_from_the_end(sweep);
-    let own = offset + share.column * COEFFICIENTS;
-    let scale = coefficients[own];
-    let shift = coefficients[own + 1];
-    let mean = coefficients[own + 2];
-    let mean_gradient = coefficients[own + 4];
-    let tilt = coefficients[own + 3] * coefficients[own + 5];
+    let terms = GradientTerms::new(coefficients, offset + share.column * COEFFICIENTS);
     let mut first = share.first;
     #[unroll]
     for pass in 0..2usize {
@@ -391,9 +416,7 @@ fn input_gradient_kernel<F: Float>(
             let values = load_rows(&*z, z_rows, &share, first, count);
             #[unroll]
             for i in 0..count {
-                let value = Quad::cast_from(values[i]);
-                let inner = Quad::cast_from(gradients[i]) * slope(fma(value, scale, shift), activation);
-                let result = scale * (inner - fma(value - mean, tilt, mean_gradient));
+                let result = terms.gradient(Quad::cast_from(gradients[i]), Quad::cast_from(values[i]), activation);
                 let result = overflow.mark(result, max(result.abs(), Quad::cast_from(gradients[i]).abs()));
                 z[z_rows.at(first + i * share.step, share.column)] = Vector::cast_from(result);
             }

@@ -4,15 +4,15 @@ pub mod activation;
 pub mod check;
 pub mod kernels;
 pub mod sums;
+pub mod terms;
 
 use kernels::{Applied, Destinations, Totals};
 
-use super::routing;
+use super::{deferral, routing};
 use crate::gpu::compile::layout::{Bundle, COEFFICIENTS, Part};
-use crate::gpu::compile::{Execution, Partial, Phase, Place, Plan, Step};
+use crate::gpu::compile::{Columns, Execution, Partial, Phase, Place, Plan, Step};
 use crate::gpu::kernel::view::At;
 use crate::gpu::runtime::Launcher;
-use crate::net::activation::Activation;
 use crate::net::chains::Affine;
 
 /// Whether the bundle's BatchNorm takes the batch's statistics.
@@ -32,18 +32,15 @@ fn scale_and_shift(plan: &Plan, bundle: &Bundle, part: &Part) -> [Option<usize>;
     }
 }
 
-/// One part's columns of `z`, with what is applied to them.
-#[derive(Clone, Copy)]
-pub struct Columns {
-    pub z: Place,
-    coefficients: usize,
-    pub activation: Activation,
-}
-
 impl Columns {
     fn of(bundle: &Bundle, part: &Part, z: Place) -> Self {
         let coefficients = bundle.coefficients + COEFFICIENTS * part.first;
         Self { z: z.part(part.first, part.width), coefficients, activation: part.chain.activation }
+    }
+
+    /// Of all parts together, which must have one activation.
+    pub fn all(bundle: &Bundle, z: Place) -> Self {
+        Self { z, ..Self::of(bundle, &bundle.parts[0], z) }
     }
 
     pub fn on<'a>(self, run: &Execution<'a>) -> Applied<'a> {
@@ -124,9 +121,14 @@ pub fn forward(plan: &mut Plan, bundle: &Bundle, z: Place, sums: Option<Partial>
     }
     for part in &bundle.parts {
         let (columns, to) = (Columns::of(bundle, part, z), plan.value(part.chain.output));
-        let residual = part.chain.residual.map(|node| plan.value(node));
-        plan.push(Step::new(Phase::NormForward, [columns.z, to].into_iter().chain(residual), move |gpu, run| {
-            let residual = residual.map(|place| run.view(place));
+        if deferral::pays(plan, &part.chain) {
+            plan.deferred[part.chain.output] = Some(columns);
+            continue;
+        }
+        let residual = part.chain.residual.map(|node| deferral::Operand::of(plan, node));
+        let places = [columns.z, to].into_iter().chain(residual.map(|it| it.place));
+        plan.push(Step::new(Phase::NormForward, places, move |gpu, run| {
+            let residual = residual.map(|it| it.on(run));
             kernels::activate(gpu, run.grid(to).pixels(), columns.on(run), residual, run.view(to));
         }));
     }
@@ -158,16 +160,22 @@ pub fn parameter_gradients(
     });
 }
 
-/// From here on `z` holds its own gradient.
-pub fn backward(plan: &mut Plan, bundle: &Bundle, z: Place, adopt: Adopt) {
-    for part in &bundle.parts {
-        let (columns, gradient) = (Columns::of(bundle, part, z), routing::whole_gradient(plan, part.chain.output));
+/// Plans the gradients of the bundle's own parameters, and returns those of its parts' outputs.
+pub fn sum_gradients(plan: &mut Plan, bundle: &Bundle, z: Place, adopt: Adopt) -> Vec<Place> {
+    let of_part = |part: &Part| {
+        let gradient = routing::whole_gradient(plan, part.chain.output);
         parameter_gradients(plan, bundle, part, gradient, Some(z), adopt);
+        gradient
+    };
+    bundle.parts.iter().map(of_part).collect()
+}
+
+/// Takes the `gradients` from [`sum_gradients`]. From here on `z` holds its own.
+pub fn backward(plan: &mut Plan, bundle: &Bundle, z: Place, gradients: &[Place]) {
+    for (part, &gradient) in bundle.parts.iter().zip(gradients) {
+        let columns = Columns::of(bundle, part, z);
         plan.push(Step::new(Phase::NormBackward, [gradient, columns.z, columns.z], move |gpu, run| {
             kernels::input_gradient(gpu, run.grid(gradient).pixels(), run.view(gradient), columns.on(run));
         }));
-        if let Some(residual) = part.chain.residual {
-            routing::hand_on(plan, gradient, residual);
-        }
     }
 }
