@@ -56,6 +56,10 @@ impl Operands {
         Self(or_stored(first, place), members.get(1).map(|&(second, _)| or_stored(second, rest)))
     }
 
+    pub fn has_deferred(self) -> bool {
+        [self.0].into_iter().chain(self.1).any(|it| it.deferred.is_some())
+    }
+
     pub fn places(self) -> impl Iterator<Item = Place> {
         [self.0].into_iter().chain(self.1).map(|it| it.place)
     }

@@ -8,10 +8,11 @@ use super::conv::output_gradient::OutputGradient;
 use super::conv::weight_gradient::weight_gradient;
 use super::norm::check::normalisation;
 use super::{attention, depthwise, resample};
+use crate::device::{Profile, Vendor};
 use crate::gpu::kernel::check::{Difference, Guarded, ODD, noise};
 use crate::gpu::kernel::view::{At, Grid, View};
 use crate::gpu::runtime::{Format, Launcher, Queue};
-use crate::gpu::tiling::{Class, Filter, Pass, Product, Tile};
+use crate::gpu::tiling::{Class, Filter, Pass, Product, Size, Tile};
 use crate::net::activation::Activation;
 use crate::net::graph::Attention;
 
@@ -119,6 +120,23 @@ fn kernels_that_normalise_and_activate_as_they_load_equal_their_twins() {
         }
         for activation in [Activation::Silu, Activation::Hardswish] {
             assert_passes(deferred_check::shortcut(queue, 24, activation).unwrap(), queue, activation);
+        }
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_adapter), ignore = "needs a GPU or a software adapter")]
+fn the_lighter_tiles_of_a_weight_gradient_with_deferred_passes_equal_the_twin() {
+    let wide = filter([72, 136, 1, 1, 0]);
+    for queue in queues().iter().filter(|queue| !matches!(queue.format, Format::Matrix(_))) {
+        for (vendor, sums) in [(Vendor::Amd, 32), (Vendor::Intel, 16)] {
+            let profile = Profile { vendor, shared_memory: 32 << 10, ..queue.gpu.profile };
+            let [forward, backward] = [false, true].map(|weights| Class { weights, size: Size::Wide });
+            let [forward, backward] = [forward, backward].map(|class| class.tiles(queue.format, &profile)[0]);
+            let lighter = backward.lighter(queue.format, &profile);
+            assert_eq!([backward, lighter].map(|tile| tile.sub_m * tile.sub_n), [2 * sums, sums]);
+            let difference = deferred_check::convolution(queue, wide, [forward, lighter], Activation::Silu, &[true; 2]);
+            assert_passes(difference.unwrap(), queue, lighter);
         }
     }
 }

@@ -95,6 +95,11 @@ impl Tiles {
         (shape.on(images), self.of(shape))
     }
 
+    /// See [`Tile::lighter`].
+    pub fn lighter(&self, shape: Shape) -> Tile {
+        self.of(shape).lighter(self.format, &self.profile)
+    }
+
     pub fn of(&self, shape: Shape) -> Tile {
         let class = Class::of(shape.pass, shape.filter);
         let chosen = self.saved.get(&shape).or(self.measured.get(&class));

@@ -247,6 +247,23 @@ impl Tile {
         Vec::from_iter(std::collections::BTreeSet::from_iter(tiles.into_iter().flat_map(splits)))
     }
 
+    /// The same for a weight gradient that also does a deferred pass, in either direction. That takes registers,
+    /// so where AMD's or Intel's compiler would spill, twice as many threads share the sums.
+    pub fn lighter(self, format: Format, profile: &Profile) -> Self {
+        let most_sums = match profile.vendor {
+            Vendor::Nvidia => 64,
+            Vendor::Amd => 32,
+            Vendor::Intel | Vendor::Apple | Vendor::Other => 16,
+        };
+        if matches!(format, Format::Matrix(_)) || self.sub_m * self.sub_n <= most_sums {
+            self
+        } else if self.sub_n > 4 {
+            Self { sub_n: self.sub_n / 2, ..self }
+        } else {
+            Self { sub_m: self.sub_m / 2, ..self }
+        }
+    }
+
     fn fits(self, format: Format, pass: Pass, profile: &Profile) -> bool {
         let blocking = Blocking::new(self, format, pass);
         // Larger workgroups would leave a core too few of them to hide their barriers.
@@ -275,7 +292,11 @@ mod tests {
         for (name, profile) in examples() {
             for (format, pass) in Format::offered(&profile).into_iter().flat_map(|it| Pass::ALL.map(|pass| (it, pass)))
             {
-                for tile in Tile::candidates(format, pass, &profile) {
+                let mut tiles = Tile::candidates(format, pass, &profile);
+                if pass == Pass::WeightGradient {
+                    tiles.extend(tiles.clone().iter().map(|tile| tile.lighter(format, &profile)));
+                }
+                for tile in tiles {
                     let (b, what) = (Blocking::new(tile, format, pass), format!("{name} {format:?} {pass:?} {tile}"));
                     assert!(
                         b.shared_bytes() <= profile.shared_memory && b.threads <= profile.workgroup_threads,

@@ -28,7 +28,7 @@ use super::routing;
 use crate::gpu::compile::layout::{Bundle, Offset};
 use crate::gpu::compile::{Columns, Extent, Partial, Phase, Place, Plan, Step};
 use crate::gpu::kernel::view::At;
-use crate::gpu::tiling::{Filter, Pass, Shape};
+use crate::gpu::tiling::{Filter, Pass, Shape, Tiles};
 
 /// With `sum`, it also leaves the totals that BatchNorm needs.
 pub fn forward(plan: &mut Plan, bundle: &Bundle, filter: Filter, z: Place, sum: bool) -> Option<Partial> {
@@ -103,10 +103,11 @@ fn plan_weight_gradient(
     let (shape, offset) = (Shape { pass: Pass::WeightGradient, filter, stride: bundle.stride }, bundle.weights);
     let input = Operands::of(plan, bundle.input);
     let source = Operands(Operand::stored(gradients[0]), gradients.get(1).copied().map(Operand::stored));
-    let parts = plan.scratch(move |extent| scratch_floats(shape.on(extent.images), extent.tiles.of(shape)));
+    let tile = if before.is_some() || input.has_deferred() { Tiles::lighter } else { Tiles::of };
+    let parts = plan.scratch(move |extent| scratch_floats(shape.on(extent.images), tile(extent.tiles, shape)));
     let places = input.places().chain(source.places()).chain(before.map(|it| it.z)).chain(kept).chain([parts]);
     let step = Step::new(Phase::WeightGradient, places, move |gpu, run| {
-        let (product, tile) = run.extent.tiles.product(shape, run.extent.images);
+        let (product, tile) = (shape.on(run.extent.images), tile(run.extent.tiles, shape));
         let (before, kept) = (before.map(|it| it.on(run)), kept.map(|place| run.view(place)));
         let gradient = OutputGradient { source: source.on(run), before, kept };
         let total = At { buffer: &run.learning().gradients, offset };
