@@ -43,22 +43,22 @@ fn wgsl_is_forced() -> bool {
     std::env::var_os("YOLOTRAIN_WGSL").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
-fn packed_f16() -> Result<Option<bool>> {
-    match std::env::var_os("YOLOTRAIN_PACKED_F16").unwrap_or_default().to_string_lossy().trim() {
+/// The value of an environment variable, unless it is unset or empty. `choices` names those that `parse` takes.
+fn setting<T>(name: &str, choices: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    match std::env::var_os(name).unwrap_or_default().to_string_lossy().trim() {
         "" => Ok(None),
-        "0" => Ok(Some(false)),
-        "1" => Ok(Some(true)),
-        other => Err(Error::input(format!("YOLOTRAIN_PACKED_F16 is `{other}`; set it to 0 or 1, or unset it"))),
+        text => parse(text)
+            .map(Some)
+            .ok_or_else(|| Error::input(format!("{name} is `{text}`; set it to {choices}, or unset it"))),
     }
 }
 
+fn packed_f16() -> Result<Option<bool>> {
+    setting("YOLOTRAIN_PACKED_F16", "0 or 1", |text| matches!(text, "0" | "1").then_some(text == "1"))
+}
+
 fn repeats() -> Result<Option<usize>> {
-    match std::env::var_os("YOLOTRAIN_REPEATS").unwrap_or_default().to_string_lossy().trim() {
-        "" => Ok(None),
-        text => text.parse::<u8>().map(|count| Some(count.into())).map_err(|_| {
-            Error::input(format!("YOLOTRAIN_REPEATS is `{text}`; set it to a whole number from 0 to 255, or unset it"))
-        }),
-    }
+    setting("YOLOTRAIN_REPEATS", "a whole number from 0 to 255", |text| text.parse::<u8>().ok().map(usize::from))
 }
 
 fn target(listed: &Listed) -> Result<Target> {

@@ -64,7 +64,6 @@ pub struct Selection {
     pub measured: Vec<(Class, Tile)>,
     pub tuned: Vec<(Shape, Tile)>,
     /// What first start found for [`Kernels::repeats`].
-    #[serde(default)]
     pub repeats: Option<usize>,
 }
 

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::layout::{Layout, Offset};
 use super::{Columns, Extent, Partial, Place, Step, Tensor};
-use crate::gpu::runtime::Format;
 use crate::gpu::tiling::Tiles;
 use crate::net::graph::{Graph, NodeId};
 
@@ -21,7 +20,6 @@ pub struct Plan<'a> {
     pub graph: &'a Graph,
     pub layout: &'a Layout,
     pub tiles: &'a Tiles,
-    pub format: Format,
     pub training: bool,
     pub frozen_statistics: bool,
     pub steps: Vec<Step>,
@@ -48,7 +46,6 @@ impl<'a> Plan<'a> {
             graph,
             layout,
             tiles,
-            format: tiles.format,
             training: false,
             frozen_statistics: false,
             steps: Vec::new(),
@@ -81,7 +78,7 @@ impl<'a> Plan<'a> {
     /// A new matrix of activations with the node's shape.
     pub fn like(&mut self, node: NodeId) -> Place {
         let stride = if node == 0 { self.layout.gather.stride } else { self.graph.nodes[node].stride };
-        self.cells(stride, self.layout.channels[node].width, self.format.bytes())
+        self.cells(stride, self.layout.channels[node].width, self.tiles.format.bytes())
     }
 
     /// New space for so many 32-bit words.

@@ -101,7 +101,7 @@ fn bundle_forward(plan: &mut Plan, first: NodeId, bundle: &Bundle) {
     }
     let z = match is_direct {
         true => plan.value(bundle.parts[0].chain.output),
-        false => plan.cells(bundle.stride, bundle.width, plan.format.bytes()),
+        false => plan.cells(bundle.stride, bundle.width, plan.tiles.format.bytes()),
     };
     plan.kept[first] = Some(z);
     let mut sums = None;
@@ -129,9 +129,10 @@ fn bundle_backward(plan: &mut Plan, first: NodeId, bundle: &Bundle, planned: &mu
         let gradient = routing::whole_gradient(plan, part.chain.output);
         return part.chain.residual.into_iter().for_each(|residual| routing::hand_on(plan, gradient, residual));
     }
-    let derives = !is_direct(plan, bundle) && deferral::derives(plan, bundle);
+    let is_direct = is_direct(plan, bundle);
+    let derives = !is_direct && deferral::derives(plan, bundle);
     let adopt: norm::Adopt = &mut |plan, gradient, columns| planned.adopt(plan, gradient, columns);
-    let gradient: Place = if is_direct(plan, bundle) {
+    let gradient: Place = if is_direct {
         let gradient = routing::whole_gradient(plan, part.chain.output);
         norm::parameter_gradients(plan, bundle, part, gradient, None, adopt);
         gradient

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::typical::{LAYERS, compile, operands, product, rows_to_time, tiles, time, warm_up};
-use super::vet::{check, overflow_probes};
+use super::vet::{check, compile_checks};
 use crate::error::Result;
 use crate::gpu::compile::layout::COEFFICIENTS;
 use crate::gpu::kernel::check::noise;
@@ -31,7 +31,7 @@ pub fn speed(kernels: &Kernels) -> Result<f64> {
             .flat_map(|&layer| [Pass::Forward, Pass::WeightGradient].map(|it| product(it, layer, rows)));
         Vec::from_iter(all.map(|product| (product, tiles(queue, product)[0])))
     };
-    compile(queue, &[products(1), overflow_probes(&products(1))].concat())?;
+    compile_checks(queue, &products(1))?;
     products(1).into_iter().try_for_each(|(product, tile)| check(queue, product, tile))?;
     let (mut flops, mut seconds) = (0.0, 0.0);
     let (rows, queue) = &rows_to_time(queue)?;
@@ -100,7 +100,7 @@ fn fastest_tiles(queue: &Queue, rows: usize, deadline: Instant) -> Result<Vec<(C
             winners.extend((seconds[best] < CLEAR_WIN * seconds[0]).then_some((product, tiles[best])));
         }
     }
-    compile(queue, &overflow_probes(&winners))?;
+    compile_checks(queue, &winners)?;
     winners.retain(|&(product, tile)| check(queue, product, tile).is_ok());
     Ok(winners.into_iter().map(|(product, tile)| (Class::of(product.pass, product.filter), tile)).collect())
 }

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::profile::Profiler;
-use super::typical::compile;
-use super::vet::{check_overflow, overflow_probes};
+use super::vet::{check_overflow, compile_checks};
 use crate::error::{ErrorKind, Result};
 use crate::gpu::kernel::check::ODD;
 use crate::gpu::ops::conv::check::ConvCase;
@@ -44,8 +43,7 @@ impl Profiler {
         }
         let queue = &self.trainer.memory.queue;
         let firsts = searches.iter().filter_map(|search| Some((search.product, search.trials.first()?.0)));
-        let fastest = Vec::from_iter(firsts);
-        compile(queue, &[overflow_probes(&fastest), fastest].concat())?;
+        compile_checks(queue, &Vec::from_iter(firsts))?;
         for (&shape, Search { trials, .. }) in shapes.keys().zip(&searches) {
             let case = cases.entry(shape.filter).or_insert_with(|| ConvCase::new(shape.filter, ODD));
             let passes = |&tile: &Tile| {

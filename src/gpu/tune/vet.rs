@@ -1,6 +1,6 @@
 //! What a tile must compute rightly before a measurement may choose it.
 
-use super::typical::launch;
+use super::typical::{compile, launch};
 use crate::error::{Error, Result};
 use crate::gpu::kernel::view::Grid;
 use crate::gpu::ops::conv::check::ConvCase;
@@ -34,9 +34,10 @@ fn overflow_probe(pass: Pass) -> Product {
     Product { pass, filter, grid: Grid { batch: 1, height: 1, width: SIDE } }
 }
 
-/// What [`check`] runs besides these products.
-pub fn overflow_probes(products: &[(Product, Tile)]) -> Vec<(Product, Tile)> {
-    products.iter().filter(|(_, tile)| tile.packed).map(|&(it, tile)| (overflow_probe(it.pass), tile)).collect()
+/// Compiles side by side all that checking these products runs.
+pub fn compile_checks(queue: &Queue, products: &[(Product, Tile)]) -> Result<()> {
+    let probes = products.iter().filter(|(_, tile)| tile.packed).map(|&(it, tile)| (overflow_probe(it.pass), tile));
+    compile(queue, &Vec::from_iter(products.iter().copied().chain(probes)))
 }
 
 /// A sum that is zero, but whose first half is too large for f16.

@@ -86,7 +86,7 @@ pub fn deriving_weight_gradient(
     of_parts: &[Place],
 ) -> Place {
     // It cannot overwrite `z`, which other workgroups may not have read yet.
-    let kept = plan.cells(bundle.stride, bundle.width, plan.format.bytes());
+    let kept = plan.cells(bundle.stride, bundle.width, plan.tiles.format.bytes());
     let is_needed = plan.learns[bundle.input];
     plan_weight_gradient(plan, bundle, filter, of_parts, Some(Columns::all(bundle, z)), is_needed.then_some(kept));
     kept
